@@ -1,0 +1,1 @@
+"""Find the first node that TensorRT gets wrong in an ONNX model."""

@@ -1,0 +1,1 @@
+"""Loading, indexing, cutting and rewriting ONNX graphs."""

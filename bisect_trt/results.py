@@ -1,0 +1,124 @@
+"""What a run found, as plain records. `report.json` and `table.json` hold these fields; see docs/report.md."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["agree", "fault", "inconclusive"]
+Kind = Literal["mismatch", "zero", "nonfinite", "shape", "parse_error", "build_error", "run_error", "crash", "timeout"]
+Blame = Literal["backend", "overflow", "underflow"]
+Status = Literal["cause", "symptom", "involved", "suspect", "overflow", "underflow", "inherited", "ok", "unchecked"]
+
+
+@dataclass
+class NodeRef:
+    """A node of the user's model. `path` lists the If, Loop, Scan and function calls around it, outermost first."""
+
+    name: str
+    op_type: str
+    outputs: list[str] = field(default_factory=list)
+    path: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Finding:
+    """One independent fault. `cause` is None when the search ended before any one node could be blamed."""
+
+    kind: Kind
+    cause: NodeRef | None
+    symptom: NodeRef | None
+    summary: str
+    repro: str
+    verified: bool
+    minimal: bool = True
+    blame: Blame = "backend"
+    notes: list[str] = field(default_factory=list)
+    message: str = ""
+    log_tail: str = ""
+    signal: str | None = None
+    nodes: list[NodeRef] = field(default_factory=list)
+    also: list[NodeRef] = field(default_factory=list)
+    hidden_by_marking: bool = False
+    failure_rate: float | None = None
+    zip: str | None = None
+    real_values: list[str] | None = None
+    retries: list[dict[str, str]] = field(default_factory=list)
+
+
+@dataclass
+class Diagnosis:
+    """A fault outside the model's nodes: in the user's program, engine or export."""
+
+    kind: str
+    evidence: str
+    fix: str = ""
+
+
+@dataclass
+class Workaround:
+    """A verified way around the findings or, when `verified` is false, only the list of what was tried."""
+
+    verified: bool
+    model: str | None = None
+    flags: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    tried: list[str] = field(default_factory=list)
+    latency_ms: float | None = None
+    original_latency_ms: float | None = None
+
+
+@dataclass
+class Row:
+    """One node of the divergence table, described by its worst output.
+
+    `local` and `accumulated` are relative L2 errors, infinite when shapes or NaN patterns differ. `zeros` and
+    `nonfinite` are shares of the backend's elements. All four are None for a node that was not compared.
+    """
+
+    name: str
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+    shape: list[int] | None = None
+    dtype: str = ""
+    status: Status = "unchecked"
+    kind: Kind | None = None
+    local: float | None = None
+    accumulated: float | None = None
+    zeros: float | None = None
+    nonfinite: float | None = None
+    attributes: dict[str, str] = field(default_factory=dict)
+    source: str = ""
+    detail: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Report:
+    """The outcome of one run. Paths in it are relative to `directory`."""
+
+    verdict: Verdict
+    summary: str
+    directory: Path
+    probes: int = 0
+    whole_model_builds: int = 0
+    seconds: float = 0.0
+    model: str = ""
+    sample: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+    workaround: Workaround | None = None
+    notices: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    backend: str = ""
+    reference: str = ""
+    flags: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list, repr=False)
+
+    @property
+    def exit_status(self) -> int:
+        return {"agree": 0, "fault": 1, "inconclusive": 3}[self.verdict]
