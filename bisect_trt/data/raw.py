@@ -1,0 +1,71 @@
+"""Untyped bytes, as `trtexec --loadInputs` reads them and a C++ program dumps them: little-endian, in C order."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx
+
+from bisect_trt.data.dtypes import bits_of, type_name
+from bisect_trt.data.shapes import static_shape
+from bisect_trt.errors import InputError
+from bisect_trt.model.spec import TensorSpec
+from bisect_trt.text import counted, shape_text
+
+
+def raw_layout(
+    size: int, spec: TensorSpec, hint: tuple[int, ...] | None, what: str
+) -> tuple[np.dtype, tuple[int, ...]]:
+    """The type and shape that `size` bytes must have."""
+    dtype = np.dtype(spec.dtype)
+    if dtype.kind == "O":
+        raise InputError(f"{what} is raw bytes, which cannot hold the model's strings. Save it with np.save.")
+    shape = hint if hint is not None else static_shape(spec)
+    if shape is None:
+        return dtype, _solve_shape(size, spec, what)
+
+    count = math.prod(shape)
+    wanted = (count * bits_of(dtype) + 7) // 8
+    if size == wanted:
+        return dtype, shape
+    if dtype == np.int64 and size == count * 4:
+        # TensorRT 8 narrows int64 bindings, so the files made for it hold int32.
+        return np.dtype(np.int32), shape
+    if count and size % count == 0 and size // count in (1, 2, 4, 8):
+        advice = f"That is {counted(size // count, 'byte')} a value, so it may hold another type: write it with"
+        advice += f" array.astype('{dtype.name}').tofile(path), or use np.save, which records the type."
+    else:
+        advice = "Check its shape and type, or use np.save, which records both."
+    raise InputError(
+        f"{what} has {size:,} raw bytes, but {shape_text(shape)} {type_name(dtype)} takes {wanted:,}. {advice}"
+    )
+
+
+def decode_raw(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    if bits_of(dtype) < 8:
+        packed = onnx.TensorProto(
+            data_type=onnx.helper.np_dtype_to_tensor_dtype(dtype), dims=shape, raw_data=data.tobytes()
+        )
+        return onnx.numpy_helper.to_array(packed)
+    if dtype.kind == "b":
+        return (data != 0).reshape(shape)
+    return data.view(dtype).reshape(shape)
+
+
+def _solve_shape(size: int, spec: TensorSpec, what: str) -> tuple[int, ...]:
+    declared = spec.shape or ()
+    fixed = [length for length in declared if isinstance(length, int)]
+    if len(declared) - len(fixed) != 1:
+        raise InputError(
+            f"{what} is raw bytes, and the model's shape {shape_text(spec.shape)} leaves its sizes ambiguous. "
+            "Give the shape with --opt-shapes, or use np.save, which records it."
+        )
+    dtype = np.dtype(spec.dtype)
+    step = math.prod(fixed) * bits_of(dtype)
+    if not size or not step or size * 8 % step:
+        raise InputError(
+            f"{what} has {size:,} raw bytes, which fit no {shape_text(spec.shape)} {type_name(dtype)} tensor. "
+            "Check its shape and type, or use np.save, which records both."
+        )
+    return tuple(length if isinstance(length, int) else size * 8 // step for length in declared)

@@ -1,0 +1,54 @@
+"""What the readers hand to the loader, and what the loader hands on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Source = str | os.PathLike | Mapping[str, np.ndarray]
+Role = Literal["input", "output"]
+
+
+@dataclass
+class Sample:
+    """The arrays of one run, in the model's order, with a sentence for everything that was assumed or converted."""
+
+    label: str
+    arrays: dict[str, np.ndarray]
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One stored array, not yet loaded: an unwanted or oversized one must cost nothing.
+
+    When `raw`, `load` gives untyped bytes as uint8, and `shape` is None unless the file's name tells it. When `loose`,
+    the key is only a file's name, which need not be a tensor's. When `text`, the numbers never had a type.
+    """
+
+    key: str
+    origin: str
+    shape: tuple[int, ...] | None
+    size_in_bytes: int
+    load: Callable[[], np.ndarray]
+    position: int | None = None
+    raw: bool = False
+    loose: bool = False
+    text: bool = False
+
+    @classmethod
+    def of(cls, key: str, origin: str, array: np.ndarray, position: int | None = None, text: bool = False) -> Entry:
+        return cls(key, origin, array.shape, array.nbytes, lambda: array, position, text=text)
+
+
+@dataclass
+class Part:
+    """Arrays that were stored together: a whole sample, or a piece of one. `runner` is Polygraphy's name for a side."""
+
+    label: str
+    entries: list[Entry]
+    runner: str | None = None

@@ -1,0 +1,99 @@
+"""From what the user typed to the arrays that it names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bisect_trt.data.files import read_path
+from bisect_trt.data.records import Entry, Part, Role, Source
+from bisect_trt.errors import InputError
+from bisect_trt.text import listing, quoted
+
+
+def read_source(source: Source, role: Role, files: ExitStack) -> list[Part]:
+    """One part for each sample in `source`. Its entries can be loaded for as long as `files` is open."""
+    if isinstance(source, Mapping):
+        label = "the given arrays"
+        return [Part(label, [_from_memory(str(key), value, label) for key, value in source.items()])]
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"Data must be a path or a mapping from names to arrays, not {type(source).__name__}. Use {{name: array}}."
+        )
+
+    text = os.fsdecode(source)
+    if path := _existing(text):
+        return _of_one_runner(read_path(path, role, files), text)
+    if pair := _split_name(text):
+        return _read_named(*pair, role, files)
+    pairs = [pair for item in text.split(",") if (pair := _split_name(item))]
+    if len(pairs) != text.count(",") + 1:
+        missing = text.partition("=")[2] if text.count("=") == 1 else text
+        raise InputError(f"The data file {quoted(missing)} does not exist. Check the path.")
+    groups = [_read_named(*pair, role, files) for pair in pairs]
+    if len({len(group) for group in groups}) > 1:
+        raise InputError(f"The files in {quoted(text)} hold different numbers of samples. Give each the same number.")
+    return [
+        Part(" + ".join(part.label for part in parts), [entry for part in parts for entry in part.entries])
+        for parts in zip(*groups, strict=True)
+    ]
+
+
+def _from_memory(key: str, value: np.ndarray, label: str) -> Entry:
+    try:
+        return Entry.of(key, label, np.asarray(value))
+    except (ValueError, TypeError, RuntimeError):
+        raise InputError(f"{quoted(key)} in {label} is not an array. Convert it to a numpy array first.") from None
+
+
+def _existing(text: str) -> Path | None:
+    # A shell leaves the tilde in NAME=~/file alone. Unlike Path, os.path answers False for a name that is too long.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    return Path(path) if os.path.exists(path) else None  # noqa: PTH110
+
+
+def _split_name(text: str) -> tuple[str, Path] | None:
+    """NAME=FILE, or trtexec's NAME:FILE. Either side may hold the separator, so the file's existence decides."""
+    for separator in "=:":
+        for index, char in enumerate(text):
+            if char == separator and index and (path := _existing(text[index + 1 :])):
+                name = text[:index].strip("'")
+                # In 'a=x.bin,b=y.bin' the last file exists too, but what stands before it is no name.
+                if not ("," in name and ("=" in name or ":" in name)):
+                    return name, path
+    return None
+
+
+def _read_named(name: str, path: Path, role: Role, files: ExitStack) -> list[Part]:
+    parts = read_path(path, role, files)
+    of_runner = [part for part in parts if part.runner == name] or [
+        part for part in parts if (part.runner or "").startswith(name)
+    ]
+    if of_runner and not any(entry.key == name for entry in of_runner[0].entries):
+        return _of_one_runner(of_runner, str(path))
+    return [Part(part.label, [_pick(name, part)]) for part in _of_one_runner(parts, str(path))]
+
+
+def _pick(name: str, part: Part) -> Entry:
+    entries = [entry for entry in part.entries if entry.key == name] or part.entries
+    if len(entries) != 1:
+        raise InputError(
+            f"{quoted(part.label)} holds {listing(entry.key for entry in entries) or 'no arrays'}, so it is ambiguous "
+            f"which is {quoted(name)}. Save that array under its name, or in a file of its own."
+        )
+    return replace(entries[0], key=name, position=None, loose=False)
+
+
+def _of_one_runner(parts: list[Part], label: str) -> list[Part]:
+    runners = list(dict.fromkeys(part.runner for part in parts if part.runner is not None))
+    if len(runners) > 1:
+        raise InputError(
+            f"{quoted(label)} is ambiguous: it holds the results of the runners {listing(runners)}. "
+            "Choose one by the start of its name, as in trt=FILE."
+        )
+    return parts
