@@ -2,28 +2,94 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import re
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from bisect_trt.data.npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries, open_npz
-from bisect_trt.data.records import Entry, Part, Role
+from bisect_trt.data import limits
+from bisect_trt.data.json_forms import read_json
+from bisect_trt.data.npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries
+from bisect_trt.data.protobuf import protobuf_entry
+from bisect_trt.data.raw import raw_entry
+from bisect_trt.data.records import Part, Role
 from bisect_trt.errors import InputError
 from bisect_trt.text import quoted
 
+# Any bytes can pass for raw values of a dynamic shape, so what is plainly something else must be turned away.
+_OTHER_FORMS = {
+    "a pickle, and loading one could run code": (".pkl", ".pickle", ".pt", ".pth", ".joblib"),
+    "an image, and only your program knows how to preprocess it": (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tiff"),
+    "text, which has no shape or type": (".txt", ".csv", ".tsv", ".log", ".yaml", ".yml"),
+    "a model, not data": (".onnx", ".engine", ".plan", ".trt"),
+    "in a format that is not supported": (".h5", ".hdf5", ".mat", ".safetensors", ".gz", ".tar", ".wav", ".jsonl"),
+    "truncated, or not a NumPy file": (".npz", ".npy"),
+}
+_TENSOR_SUFFIXES = (".pb", ".npy", ".bin", ".raw", ".dat")
 
-def read_path(path: Path, role: Role, files: ExitStack) -> list[Part]:
-    label, origin, size = str(path), quoted(str(path)), path.stat().st_size
+
+def read_path(path: Path, role: Role) -> list[Part]:
+    return _read_folder(path, role) if path.is_dir() else _read_file(path, role)
+
+
+def _read_file(path: Path, role: Role) -> list[Part]:
+    label, origin, suffix = str(path), quoted(str(path)), path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"{origin} is not a regular file. Write the data to one first.")
     with path.open("rb") as stream:
         head = stream.read(64)
     if head.startswith(NPY_MAGIC):
-        return [Part(label, [replace(npy_entry(path.stem, origin, lambda: path.open("rb"), size), loose=True)])]
+        entry = npy_entry(path.stem, origin, lambda: path.open("rb"), path.stat().st_size)
+        return [Part(label, [replace(entry, position=None, loose=True)])]
     if head.startswith(ZIP_MAGIC):
-        return [Part(label, npz_entries(files.enter_context(open_npz(path, origin)), origin))]
-    if path.suffix in (".npz", ".npy"):
-        raise InputError(f"{origin} is empty, pickled or not a NumPy file. Save it with np.savez(path, name=array).")
-    return [
-        Part(label, [Entry(path.stem, origin, None, size, lambda: np.fromfile(path, np.uint8), raw=True, loose=True)])
+        return [Part(label, npz_entries(path, origin))]
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{origin} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.")
+    if not head and suffix in (".npz", ".npy", ".json", ".pb"):
+        raise InputError(f"{origin} is empty. Save or copy it again.")
+    if suffix == ".json" or re.match(rb'\s*(\[\s*)?\{\s*"[ -~]{4}', head):
+        return read_json(path)
+    if suffix == ".pb":
+        return [Part(label, [protobuf_entry(path, role)])]
+    if suffix in (".npz", ".npy") and head.startswith(b"\x80"):
+        suffix = ".pickle"
+    for description, suffixes in _OTHER_FORMS.items():
+        if suffix in suffixes:
+            raise InputError(f"{origin} is {description}. Save the arrays with np.savez(path, name=array).")
+    return [Part(label, [raw_entry(path)])]
+
+
+def _read_folder(folder: Path, role: Role) -> list[Part]:
+    origin, children = quoted(str(folder)), _children(folder)
+    sets = [child for child in children if re.fullmatch(r"(test_data_set_)?[0-9]+", child.name) and child.is_dir()]
+    if sets:
+        limits.check_count(origin, len(sets), limits.SAMPLES, "samples")
+        return [_read_one_set(child, role) for child in sets]
+    wholes = [child for child in children if child.suffix in (".json", ".npz")]
+    if wholes and not any(child.suffix in _TENSOR_SUFFIXES for child in children):
+        limits.check_count(origin, len(wholes), limits.SAMPLES, "samples")
+        return [part for child in wholes for part in _read_file(child, role)]
+    return [_read_one_set(folder, role)]
+
+
+def _read_one_set(folder: Path, role: Role) -> Part:
+    """A folder with one file for each tensor. ONNX and trtexec keep inputs and outputs side by side in it."""
+    other = "output" if role == "input" else "input"
+    of_other_role = re.compile(rf"{other}_[0-9]+\.pb|.*\.{other}\.[0-9.]*\.\w+\.raw")
+    paths = [
+        child
+        for child in _children(folder)
+        if child.suffix in _TENSOR_SUFFIXES and not of_other_role.fullmatch(child.name)
     ]
+    if not paths:
+        raise InputError(
+            f"The folder {quoted(str(folder))} has no {role} data. It should hold {role}_0.pb and so on, "
+            "test_data_set_* folders, NAME.npy or NAME.bin files, or one npz or JSON file for each sample."
+        )
+    limits.check_count(quoted(str(folder)), len(paths), limits.ARRAYS, "files")
+    return Part(str(folder), [entry for path in paths for part in _read_file(path, role) for entry in part.entries])
+
+
+def _children(folder: Path) -> list[Path]:
+    """In numeric order, so that set 10 comes after set 9."""
+    children = [child for child in folder.iterdir() if not child.name.startswith(".")]
+    return sorted(children, key=lambda child: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), child.name))

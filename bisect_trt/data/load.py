@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -44,10 +44,10 @@ def load_inputs(
     `shapes` size the data that has no shape of its own: raw bytes and random values.
     """
     _require_tensors(specs, "input")
-    with _open_files() as files:
+    with _reading_files():
         if not sources:
             return [random_sample(specs, shapes) if specs else Sample("no inputs", {})]
-        drafts = _gather(sources, specs, "input", files)
+        drafts = _gather(sources, specs, "input")
         for draft in drafts:
             _require_complete(draft, specs)
         _check_sizes(drafts)
@@ -71,8 +71,8 @@ def load_outputs(
     flat uint8.
     """
     sources = [source] if isinstance(source, str | os.PathLike | Mapping) else source
-    with _open_files() as files:
-        drafts = _gather(sources, specs, "output", files)
+    with _reading_files():
+        drafts = _gather(sources, specs, "output")
         if not 0 <= sample_index < len(drafts):
             raise InputError(
                 f"The outputs of sample {sample_index + 1} are needed, but the data holds "
@@ -92,10 +92,9 @@ def load_outputs(
 
 
 @contextmanager
-def _open_files() -> Iterator[ExitStack]:
+def _reading_files() -> Iterator[None]:
     try:
-        with ExitStack() as files:
-            yield files
+        yield
     except OSError as error:
         name = quoted(str(error.filename)) if error.filename else "the data"
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the path and its permissions.") from None
@@ -105,11 +104,11 @@ def _open_files() -> Iterator[ExitStack]:
         ) from None
 
 
-def _gather(sources: Sequence[Source], specs: Sequence[TensorSpec], role: Role, files: ExitStack) -> list[_Draft]:
+def _gather(sources: Sequence[Source], specs: Sequence[TensorSpec], role: Role) -> list[_Draft]:
     """Merge parts in order. A name that comes again starts the next sample."""
     drafts: list[_Draft] = []
     for source in sources:
-        for index, part in enumerate(read_source(source, role, files)):
+        for index, part in enumerate(read_source(source, role)):
             entries, unused, notices = match_names(part, specs, role)
             keys = [entry.key for entry in unused]
             if specs and not entries:
@@ -125,7 +124,7 @@ def _gather(sources: Sequence[Source], specs: Sequence[TensorSpec], role: Role, 
             drafts[-1].labels.append(part.label)
             drafts[-1].entries |= entries
             drafts[-1].unused += keys
-            drafts[-1].notices += notices
+            drafts[-1].notices += part.notices + notices
     return drafts
 
 

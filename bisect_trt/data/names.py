@@ -23,14 +23,21 @@ def match_names(part: Part, specs: Sequence[TensorSpec], role: Role) -> tuple[di
 
     matched = {entry.key: entry for entry in part.entries if entry.key in names}
     rest = [entry for entry in part.entries if entry.key not in names]
-    guessed = _by_suffix(rest, [name for name in names if name not in matched], label)
+    guessed = _by_spelling(rest, [name for name in names if name not in matched], label)
     notices = [f"Took {quoted(entry.key)} in {label} for the {role} {quoted(name)}." for name, entry in guessed.items()]
     matched |= guessed
 
     taken = {entry.key for entry in matched.values()}
     rest = [entry for entry in rest if entry.key not in taken]
+    for entry in rest:
+        if entry.slot is not None and entry.slot < len(specs):
+            name = specs[entry.slot].name
+            if matched.setdefault(name, entry) is entry:
+                notices.append(f"Took {entry.origin} by its number, for the {role} {quoted(name)}.")
+                taken.add(entry.key)
+    rest = [entry for entry in rest if entry.key not in taken]
     unfilled = [spec for spec in specs if spec.name not in matched]
-    if unfilled and len(part.entries) == len(rest) == 1 and rest[0].loose:
+    if unfilled and len(part.entries) == len(rest) == 1 and rest[0].loose and rest[0].slot is None:
         spec = _by_shape(rest[0], unfilled, role)
         if len(specs) > 1:
             notices.append(f"Took {label} for the {role} {quoted(spec.name)}, the only one of that shape.")
@@ -47,26 +54,37 @@ def match_names(part: Part, specs: Sequence[TensorSpec], role: Role) -> tuple[di
     return matched, rest, notices
 
 
-def _without_suffix(name: str) -> str:
-    return re.sub(r":[0-9]+$", "", name)
-
-
-def _by_suffix(entries: list[Entry], names: list[str], label: str) -> dict[str, Entry]:
-    """TensorFlow calls a tensor 'x:0' in the model and 'x' nearly everywhere else."""
-    by_spelling: dict[str, list[str]] = {}
+def _by_spelling(entries: list[Entry], names: list[str], label: str) -> dict[str, Entry]:
+    """TensorFlow calls a tensor 'x:0' in the model and 'x' nearly everywhere else, and a file cannot be named 'a/b'."""
+    by_suffix: dict[str, list[str]] = {}
+    by_file_name: dict[str, list[str]] = {}
     for name in names:
-        by_spelling.setdefault(f"{name}:0" if _without_suffix(name) == name else _without_suffix(name), []).append(name)
-    matched = {}
+        stem = re.sub(r":[0-9]+$", "", name)
+        by_suffix.setdefault(f"{name}:0" if stem == name else stem, []).append(name)
+        by_file_name.setdefault(_file_name(name), []).append(name)
+
+    matched: dict[str, Entry] = {}
     for entry in entries:
-        candidates = by_spelling.get(entry.key, [])
+        candidates = by_suffix.get(entry.key, [])
+        if len(candidates) == 1 and not (candidates[0].endswith(":0") or entry.key.endswith(":0")):
+            candidates = []
+        if entry.loose and not candidates:
+            candidates = by_file_name.get(_file_name(entry.key), [])
         if len(candidates) > 1:
             raise InputError(
                 f"{quoted(entry.key)} in {label} is ambiguous: it could be any of {listing(candidates)}. "
-                "Save it under the full name."
+                "Save it under the full name, or give it as NAME=FILE."
             )
-        if candidates and ":0" in (candidates[0][-2:], entry.key[-2:]):
-            matched[candidates[0]] = entry
+        if candidates and matched.setdefault(candidates[0], entry) is not entry:
+            raise InputError(
+                f"{label} is ambiguous: both {quoted(matched[candidates[0]].key)} and {quoted(entry.key)} could be "
+                f"{quoted(candidates[0])}. Remove one of them."
+            )
     return matched
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.,-]", "_", name)
 
 
 def _by_position(entries: list[Entry], specs: list[TensorSpec], label: str, role: Role) -> dict[str, Entry]:

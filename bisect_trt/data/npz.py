@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import lzma
 import math
 import os
@@ -43,7 +44,7 @@ _DAMAGE = (
 
 
 def write_npz(path: str | os.PathLike, arrays: Mapping[str, np.ndarray]) -> None:
-    """Write a compressed npz that plain `np.load` reads. `np.savez` cannot: it takes names such as "file" for itself."""
+    """Write a compressed npz that plain `np.load` reads. `np.savez` takes names such as "file" for itself."""
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, value in arrays.items():
             array = np.asarray(value)
@@ -55,18 +56,15 @@ def write_npz(path: str | os.PathLike, arrays: Mapping[str, np.ndarray]) -> None
 def read_npz(path: str | os.PathLike) -> dict[str, np.ndarray]:
     """Every array of an npz file, as it is stored."""
     origin = quoted(os.fspath(path))
-    with open_npz(Path(path), origin) as archive:
-        entries = npz_entries(archive, origin)
-        limits.check_size(origin, sum(entry.size_in_bytes for entry in entries), limits.TOTAL_BYTES)
-        return {entry.key: entry.load() for entry in entries}
+    entries = npz_entries(Path(path), origin)
+    limits.check_size(origin, sum(entry.size_in_bytes for entry in entries), limits.TOTAL_BYTES)
+    return {entry.key: entry.load() for entry in entries}
 
 
-def open_npz(file: Path | IO[bytes], origin: str) -> zipfile.ZipFile:
+def npz_entries(file: Path | IO[bytes], origin: str) -> list[Entry]:
+    """The archive stays open for as long as any of its entries lives."""
     with _reading(origin):
-        return zipfile.ZipFile(file)
-
-
-def npz_entries(archive: zipfile.ZipFile, origin: str) -> list[Entry]:
+        archive = zipfile.ZipFile(file)
     members = archive.infolist()
     limits.check_count(origin, len(members), limits.ARRAYS, "arrays")
     if any(member.filename.endswith("data.pkl") for member in members):
@@ -103,16 +101,14 @@ def npy_entry(key: str, origin: str, open_stream: Callable[[], IO[bytes]], store
         with _reading(what), open_stream() as stream:
             return np.lib.format.read_array(stream, allow_pickle=False)
 
-    def refuse() -> np.ndarray:
-        raise InputError(
-            f"{what} holds pickled Python objects, and loading those could run code. "
-            "Save plain arrays, as in np.savez(path, name=array) or np.savez(path, **arrays)."
-        )
-
     numbered = re.fullmatch(r"arr_([0-9]{1,9})", key)
     position = int(numbered[1]) if numbered else None
     if dtype.hasobject:
-        return Entry(key, origin, None, 0, refuse, position)
+        message = (
+            f"{what} holds pickled Python objects, and loading those could run code. "
+            "Save plain arrays, as in np.savez(path, name=array) or np.savez(path, **arrays)."
+        )
+        return Entry.refused(key, origin, message, position)
     return Entry(key, origin, shape, declared, load, position)
 
 
@@ -123,5 +119,9 @@ def _reading(what: str) -> Iterator[None]:
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"Cannot read {what}: {error.strerror}. Check the path.") from None
     except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            raise InputError(
+                f"Cannot open {what}: too many files are open. Give fewer, or raise `ulimit -n`."
+            ) from None
         reason = printable(str(error).partition("\n")[0][:120]) or "it ends early"
         raise InputError(f"{what} is truncated or damaged ({reason}). Save or copy it again.") from None

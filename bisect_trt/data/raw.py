@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 import math
+import re
+from dataclasses import replace
+from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 
 from bisect_trt.data.dtypes import bits_of, type_name
+from bisect_trt.data.records import Entry
 from bisect_trt.data.shapes import static_shape
 from bisect_trt.errors import InputError
 from bisect_trt.model.spec import TensorSpec
-from bisect_trt.text import counted, shape_text
+from bisect_trt.text import counted, quoted, shape_text
+
+# How `trtexec --dumpRawBindingsToFile` names a file, such as logits.output.1.1000.fp32.raw.
+_DUMP_NAME = re.compile(r"(?P<name>.+)\.(?:input|output)\.(?P<sizes>[0-9]+(?:\.[0-9]+)*)?\.(?P<type>\w+)\.raw")
+_DUMP_TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16, "int32": np.int32, "int64": np.int64}
+
+
+def raw_entry(path: Path) -> Entry:
+    size = path.stat().st_size
+    entry = Entry(path.stem, quoted(str(path)), None, size, lambda: np.fromfile(path, np.uint8), raw=True, loose=True)
+    dump = _DUMP_NAME.fullmatch(path.name)
+    if dump is None:
+        return entry
+    shape = tuple(int(length) for length in re.findall(r"[0-9]+", dump["sizes"] or ""))
+    entry = replace(entry, key=dump["name"], shape=shape)
+    dtype = np.dtype(_DUMP_TYPES.get(dump["type"], np.uint8))
+    if dump["type"] not in _DUMP_TYPES or not size or size != math.prod(shape) * dtype.itemsize:
+        return entry
+    return replace(entry, raw=False, load=lambda: np.fromfile(path, dtype).reshape(shape))
 
 
 def raw_layout(

@@ -9,6 +9,8 @@ from typing import Literal
 
 import numpy as np
 
+from bisect_trt.errors import InputError
+
 Source = str | os.PathLike | Mapping[str, np.ndarray]
 Role = Literal["input", "output"]
 
@@ -26,8 +28,9 @@ class Sample:
 class Entry:
     """One stored array, not yet loaded: an unwanted or oversized one must cost nothing.
 
-    When `raw`, `load` gives untyped bytes as uint8, and `shape` is None unless the file's name tells it. When `loose`,
-    the key is only a file's name, which need not be a tensor's. When `text`, the numbers never had a type.
+    `position` orders it among the unnamed arrays of a file, and `slot` is its index among the model's tensors. When
+    `raw`, `load` gives untyped bytes as uint8, and `shape` is None unless the file's name tells it. When `loose`, the
+    key is only a file's name, which need not be a tensor's. When `text`, the numbers never had a type.
     """
 
     key: str
@@ -36,13 +39,23 @@ class Entry:
     size_in_bytes: int
     load: Callable[[], np.ndarray]
     position: int | None = None
+    slot: int | None = None
     raw: bool = False
     loose: bool = False
     text: bool = False
 
     @classmethod
-    def of(cls, key: str, origin: str, array: np.ndarray, position: int | None = None, text: bool = False) -> Entry:
-        return cls(key, origin, array.shape, array.nbytes, lambda: array, position, text=text)
+    def of(cls, key: str, origin: str, array: np.ndarray, text: bool = False) -> Entry:
+        return cls(key, origin, array.shape, array.nbytes, lambda: array, text=text)
+
+    @classmethod
+    def refused(cls, key: str, origin: str, message: str, position: int | None = None) -> Entry:
+        """Something that is an error only if the model turns out to need it."""
+
+        def refuse() -> np.ndarray:
+            raise InputError(message)
+
+        return cls(key, origin, None, 0, refuse, position)
 
 
 @dataclass
@@ -52,3 +65,4 @@ class Part:
     label: str
     entries: list[Entry]
     runner: str | None = None
+    notices: list[str] = field(default_factory=list)

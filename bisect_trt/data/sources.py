@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +15,8 @@ from bisect_trt.errors import InputError
 from bisect_trt.text import listing, quoted
 
 
-def read_source(source: Source, role: Role, files: ExitStack) -> list[Part]:
-    """One part for each sample in `source`. Its entries can be loaded for as long as `files` is open."""
+def read_source(source: Source, role: Role) -> list[Part]:
+    """One part for each sample in `source`."""
     if isinstance(source, Mapping):
         label = "the given arrays"
         return [Part(label, [_from_memory(str(key), value, label) for key, value in source.items()])]
@@ -28,14 +27,14 @@ def read_source(source: Source, role: Role, files: ExitStack) -> list[Part]:
 
     text = os.fsdecode(source)
     if path := _existing(text):
-        return _of_one_runner(read_path(path, role, files), text)
+        return _of_one_runner(read_path(path, role), text)
     if pair := _split_name(text):
-        return _read_named(*pair, role, files)
+        return _read_named(*pair, role)
     pairs = [pair for item in text.split(",") if (pair := _split_name(item))]
     if len(pairs) != text.count(",") + 1:
         missing = text.partition("=")[2] if text.count("=") == 1 else text
         raise InputError(f"The data file {quoted(missing)} does not exist. Check the path.")
-    groups = [_read_named(*pair, role, files) for pair in pairs]
+    groups = [_read_named(*pair, role) for pair in pairs]
     if len({len(group) for group in groups}) > 1:
         raise InputError(f"The files in {quoted(text)} hold different numbers of samples. Give each the same number.")
     return [
@@ -69,14 +68,14 @@ def _split_name(text: str) -> tuple[str, Path] | None:
     return None
 
 
-def _read_named(name: str, path: Path, role: Role, files: ExitStack) -> list[Part]:
-    parts = read_path(path, role, files)
+def _read_named(name: str, path: Path, role: Role) -> list[Part]:
+    parts = read_path(path, role)
     of_runner = [part for part in parts if part.runner == name] or [
         part for part in parts if (part.runner or "").startswith(name)
     ]
     if of_runner and not any(entry.key == name for entry in of_runner[0].entries):
         return _of_one_runner(of_runner, str(path))
-    return [Part(part.label, [_pick(name, part)]) for part in _of_one_runner(parts, str(path))]
+    return [replace(part, entries=[_pick(name, part)]) for part in _of_one_runner(parts, str(path))]
 
 
 def _pick(name: str, part: Part) -> Entry:
@@ -86,7 +85,7 @@ def _pick(name: str, part: Part) -> Entry:
             f"{quoted(part.label)} holds {listing(entry.key for entry in entries) or 'no arrays'}, so it is ambiguous "
             f"which is {quoted(name)}. Save that array under its name, or in a file of its own."
         )
-    return replace(entries[0], key=name, position=None, loose=False)
+    return replace(entries[0], key=name, position=None, slot=None, loose=False)
 
 
 def _of_one_runner(parts: list[Part], label: str) -> list[Part]:
