@@ -1,0 +1,118 @@
+"""Rerun the reference on wrong inputs, a bounded number of times, and keep the mistakes that fit."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bisect_trt.diagnose.hypotheses import CLOSER, Arrays, Hypothesis, Judge, Run, bytes_of, distance, kind_of
+from bisect_trt.diagnose.input_mistakes import wrong_inputs
+from bisect_trt.text import quoted
+
+MOST_RUNS = 120
+_FITTED_INPUTS = 3
+_FITTING_STEPS = 6
+# One free number fits a handful of values by chance.
+_FEWEST_FITTED_VALUES = 8
+
+
+@dataclass
+class Reruns:
+    """`found` gives, for each mistake, the observed outputs that it reproduces."""
+
+    inputs: Arrays
+    observed: Arrays
+    wrong: list[str]
+    judge: Judge
+    run: Run
+    count: int = 0
+    complete: bool = True
+    found: dict[Hypothesis, set[str]] = field(default_factory=dict)
+
+    def try_mistakes(self) -> None:
+        floats = [name for name, array in self.inputs.items() if kind_of(array) == "f" and array.size]
+        for name in sorted(floats, key=lambda name: -self.inputs[name].size)[:_FITTED_INPUTS]:
+            self._fit_offset(name)
+
+        # Different mistakes can give the same bytes. Those of one kind are one mistake; the others are rivals.
+        results: dict[bytes, set[str]] = {}
+        seen = set()
+        for hypothesis, changed in wrong_inputs(self.inputs):
+            key = _fingerprint(changed)
+            if (key, hypothesis.kind) in seen:
+                continue
+            seen.add((key, hypothesis.kind))
+            if key not in results:
+                if self.count >= MOST_RUNS:
+                    self.complete = False
+                    return
+                results[key] = self._reproduced(self._rerun(changed))
+            self._record(hypothesis, results[key])
+
+    def _rerun(self, changed: Arrays) -> Arrays:
+        self.count += 1
+        return self.run(self.inputs | changed) or {}
+
+    def _record(self, hypothesis: Hypothesis, reproduced: set[str]) -> None:
+        if reproduced.intersection(self.wrong):
+            self.found.setdefault(hypothesis, reproduced)
+
+    def _reproduced(self, outputs: Arrays) -> set[str]:
+        return {
+            name
+            for name, got in self.observed.items()
+            if name in outputs
+            and self.judge.agree(name, outputs[name], got)
+            and (
+                name not in self.wrong
+                or distance(outputs[name], got) * CLOSER <= distance(self.judge.expected[name], got)
+            )
+        }
+
+    def _fit_offset(self, name: str) -> None:
+        """Find a constant added to one input, such as a mean that was not subtracted, by the secant method."""
+        expected, array = self.judge.expected, self.inputs[name]
+        usable = [
+            key
+            for key in self.wrong
+            if kind_of(expected[key]) == "f" and expected[key].shape == self.observed[key].shape
+        ]
+        if sum(expected[key].size for key in usable) < _FEWEST_FITTED_VALUES:
+            return
+
+        def residual(outputs: Arrays) -> np.ndarray | None:
+            if any(key not in outputs or outputs[key].shape != expected[key].shape for key in usable):
+                return None
+            return np.concatenate([(outputs[key].astype(np.float64) - self.observed[key]).ravel() for key in usable])
+
+        values = array.astype(np.float64)
+        previous, offset, before = 0.0, float(np.abs(values).max() or 1) / 10, residual(expected)
+        best: tuple[float, float, Arrays] = (np.inf, 0.0, {})
+        for _ in range(_FITTING_STEPS):
+            if before is None or not np.isfinite(offset):
+                break
+            outputs = self._rerun({name: np.asarray(values + offset).astype(array.dtype)})
+            after = residual(outputs)
+            if after is None:
+                break
+            if (error := float(after @ after)) < best[0]:
+                best = (error, offset, outputs)
+            slope = (after - before) / (offset - previous)
+            step = float((slope @ after) / (slope @ slope))
+            if abs(step) <= abs(offset) * 1e-7:
+                break
+            previous, offset, before = offset, offset - step, after
+
+        mistake = f"the input {quoted(name)} arrived with the constant {best[1]:+.4g} added to it"
+        fix = "Look for a constant, such as a mean, that your preprocessing subtracts twice or not at all."
+        self._record(Hypothesis("shifted", mistake, fix), self._reproduced(best[2]))
+
+
+def _fingerprint(arrays: Arrays) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(repr((name, arrays[name].shape)).encode())
+        digest.update(bytes_of(arrays[name]).data)
+    return digest.digest()
