@@ -251,6 +251,26 @@ def test_zeros_that_a_wrong_input_also_gives_are_not_just_called_unwritten():
     assert "input_scale" in [item.kind for item in diagnoses]
 
 
+def test_a_one_hot_softmax_is_called_weak_evidence():
+    model = Model(
+        "(float[1,3,8,10] x) => (float[1,10] y) { f = Flatten(x)  p = MatMul(f, w)  y = Softmax(p) }",
+        w=uniform(1, 240, 10) * 4 - 2,
+    )
+    x = X / 4
+    diagnoses = model.explain({"x": x}, model(x=x * 100))
+    assert "input_scale" in [item.kind for item in diagnoses]
+    assert all("weak evidence" in item.evidence for item in diagnoses)
+
+
+def test_one_number_must_match_to_many_digits():
+    model = Model(
+        "(float[1,3,8,10] x) => (float[1,1] y) { f = Flatten(x)  y = MatMul(f, w) }", w=uniform(1, 240, 1) - 0.5
+    )
+    swapped = model(x=X[:, ::-1])["y"]
+    assert_only(model.explain({"x": X}, {"y": swapped}), "channel_order", "BGR")
+    assert_only(model.explain({"x": X}, {"y": swapped * np.float32(1 + 9e-5)}), "unexplained", "too little")
+
+
 def test_one_class_index_is_no_evidence():
     model = Model(
         "(float[1,3,8,10] x) => (int64[1] y) { f = Flatten(x)  p = MatMul(f, w)  y = ArgMax<axis=1, keepdims=0>(p) }",

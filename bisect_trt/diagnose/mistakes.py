@@ -84,7 +84,9 @@ def _name_mistakes(group: dict[str, list[Hypothesis]], reruns: Reruns) -> list[D
     if not hypotheses or _too_little(arrays):
         return []
     kinds = list(dict.fromkeys(item.kind for item in hypotheses))
-    if len(kinds) > _MOST_RIVAL_KINDS:
+    weak = reruns.weak.issuperset(hypotheses)
+    # Saturated outputs prove little, but saturating them is just what a wrong scale does.
+    if len(kinds) > _MOST_RIVAL_KINDS or (weak and "input_scale" not in kinds):
         return []
 
     diagnoses = []
@@ -96,6 +98,8 @@ def _name_mistakes(group: dict[str, list[Hypothesis]], reruns: Reruns) -> list[D
             evidence += (
                 f" That is not the only mistake that fits: they come out equally if {_clauses(rivals, '; or if ')}."
             )
+        if weak:
+            evidence += " This is weak evidence: the outputs are saturated or few, so other causes could give them too."
         diagnoses.append(Diagnosis(kind, evidence, " ".join(dict.fromkeys(item.fix for item in chosen))))
     return diagnoses
 

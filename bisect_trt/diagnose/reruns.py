@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bisect_trt.diagnose.hypotheses import CLOSER, Arrays, Hypothesis, Judge, Run, bytes_of, distance, kind_of
+from bisect_trt.diagnose.hypotheses import (
+    CLOSER,
+    Arrays,
+    Hypothesis,
+    Judge,
+    Run,
+    bytes_of,
+    distance,
+    is_numeric,
+    kind_of,
+)
 from bisect_trt.diagnose.input_mistakes import wrong_inputs
 from bisect_trt.text import quoted
 
@@ -16,11 +26,13 @@ _FITTED_INPUTS = 3
 _FITTING_STEPS = 6
 # One free number fits a handful of values by chance.
 _FEWEST_FITTED_VALUES = 8
+# With about a hundred tries, one of them gets two digits right by luck.
+_CONVINCING_DIGITS = 4.5
 
 
 @dataclass
 class Reruns:
-    """`found` gives, for each mistake, the observed outputs that it reproduces."""
+    """`found` gives, for each mistake, the observed outputs that it reproduces. Those in `weak` may do so by chance."""
 
     inputs: Arrays
     observed: Arrays
@@ -30,6 +42,7 @@ class Reruns:
     count: int = 0
     complete: bool = True
     found: dict[Hypothesis, set[str]] = field(default_factory=dict)
+    weak: set[Hypothesis] = field(default_factory=set)
 
     def try_mistakes(self) -> None:
         floats = [name for name, array in self.inputs.items() if kind_of(array) == "f" and array.size]
@@ -37,7 +50,7 @@ class Reruns:
             self._fit_offset(name)
 
         # Different mistakes can give the same bytes. Those of one kind are one mistake; the others are rivals.
-        results: dict[bytes, set[str]] = {}
+        results: dict[bytes, tuple[set[str], bool]] = {}
         seen = set()
         for hypothesis, changed in wrong_inputs(self.inputs):
             key = _fingerprint(changed)
@@ -48,16 +61,27 @@ class Reruns:
                 if self.count >= MOST_RUNS:
                     self.complete = False
                     return
-                results[key] = self._reproduced(self._rerun(changed))
-            self._record(hypothesis, results[key])
+                results[key] = self._assess(self._rerun(changed))
+            self._record(hypothesis, *results[key])
 
     def _rerun(self, changed: Arrays) -> Arrays:
         self.count += 1
         return self.run(self.inputs | changed) or {}
 
-    def _record(self, hypothesis: Hypothesis, reproduced: set[str]) -> None:
-        if reproduced.intersection(self.wrong):
-            self.found.setdefault(hypothesis, reproduced)
+    def _record(self, hypothesis: Hypothesis, reproduced: set[str], convincing: bool) -> None:
+        if reproduced.intersection(self.wrong) and hypothesis not in self.found:
+            self.found[hypothesis] = reproduced
+            if not convincing:
+                self.weak.add(hypothesis)
+
+    def _assess(self, outputs: Arrays) -> tuple[set[str], bool]:
+        """Which observed outputs these reproduce, and whether that is more than chance."""
+        reproduced = self._reproduced(outputs)
+        digits = sum(
+            _digits_explained(self.judge.expected[name], outputs[name], self.observed[name])
+            for name in reproduced.intersection(self.wrong)
+        )
+        return reproduced, digits >= _CONVINCING_DIGITS
 
     def _reproduced(self, outputs: Arrays) -> set[str]:
         return {
@@ -107,7 +131,21 @@ class Reruns:
 
         mistake = f"the input {quoted(name)} arrived with the constant {best[1]:+.4g} added to it"
         fix = "Look for a constant, such as a mean, that your preprocessing subtracts twice or not at all."
-        self._record(Hypothesis("shifted", mistake, fix), self._reproduced(best[2]))
+        self._record(Hypothesis("shifted", mistake, fix), *self._assess(best[2]))
+
+
+def _digits_explained(wanted: np.ndarray, predicted: np.ndarray, got: np.ndarray) -> float:
+    """Over all values, by how many decimal digits `predicted` is nearer to `got` than `wanted` is."""
+    if wanted.shape != got.shape or not is_numeric(got):
+        return got.size
+    if kind_of(wanted) != "f":
+        return float(np.count_nonzero(wanted != got))
+    right, guess, seen = (array.astype(np.float64).ravel() for array in (wanted, predicted, got))
+    # Saturation ends at whole numbers whatever caused it, and a value near zero only counts by its own digits.
+    scale = np.minimum(np.abs(seen - right), np.where(np.abs(seen) < 2, np.abs(seen - np.rint(seen)), np.abs(seen)))
+    digits = np.log10(scale / np.maximum(np.abs(seen - guess), np.abs(seen) * 1e-7))
+    # Any guess gets the first half digit of some values.
+    return float(np.maximum(digits[np.isfinite(digits)] - 0.5, 0).sum())
 
 
 def _fingerprint(arrays: Arrays) -> bytes:
