@@ -1,6 +1,7 @@
 """Every form of data besides npz, written by its real writer where that runs without a GPU."""
 
 import base64
+import inspect
 import io
 import json
 import os
@@ -10,7 +11,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from polygraphy.comparator import IterationResult, RunResults
+from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.json import save_json
 
 from bisect_trt.data import limits, load_inputs, load_outputs
@@ -156,6 +158,28 @@ def test_polygraphy_results_need_a_choice_of_runner():
     assert load_outputs("onnxrt=two.json", SPECS).arrays["ids"].tolist() == [[6, 2, 4]]
     with pytest.raises(InputError, match=r"ambiguous.*trt=FILE"):
         load_outputs("two.json", SPECS)
+
+
+@pytest.mark.parametrize("suffix", [".json", ""])
+def test_what_a_polygraphy_run_saves(suffix):
+    if "save_input_blob_path" not in inspect.signature(Comparator.run).parameters:
+        pytest.skip("this version of Polygraphy cannot save folders")
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 18]> model (int64[1,3] ids) => (int64[1,3] y) { y = Neg(ids) }'
+    )
+    Comparator.run(
+        [OnnxrtRunner(SessionFromOnnx(model.SerializeToString()))],
+        data_loader=[{"ids": IDS}, {"ids": IDS + 1}],
+        save_inputs_path=f"in{suffix}",
+        save_outputs_path=f"out{suffix}",
+        save_input_blob_path="blobs",
+    )
+    for source in (f"in{suffix}", "blobs"):
+        assert [sample.arrays["ids"].tolist() for sample in load_inputs([source], SPECS[1:])] == [
+            [[3, 1, 2]],
+            [[4, 2, 3]],
+        ]
+    assert load_outputs(f"out{suffix}", [spec("y", np.int64, (1, 3))], 1).arrays["y"].tolist() == [[-4, -2, -3]]
 
 
 def test_old_polygraphy_arrays():
