@@ -1,0 +1,48 @@
+"""Expand a call of a local function into its nodes."""
+
+from __future__ import annotations
+
+import onnx
+from onnx import helper
+
+from .graph import Graph, Node, subgraphs
+from .rename import rename_in_node
+
+
+def expand_call(call: Node, function: onnx.FunctionProto, header: onnx.ModelProto) -> Graph:
+    """The function's body as a graph that reads and writes the call's own tensors. Inner nodes keep their names."""
+    bound = dict.fromkeys(function.input, "") | dict(zip(function.input, call.slots, strict=False))
+    results = {inner: outer for inner, outer in zip(function.output, call.proto.output, strict=False) if outer}
+    passed = {inner: outer for inner, outer in results.items() if inner in bound}
+    names = results | bound
+    attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.proto.attribute)}
+    body = onnx.GraphProto(node=function.node)
+    for proto in body.node:
+        rename_in_node(proto, lambda name: names.get(name, f"{call.outputs[0]}/{name}"))
+        _bind_attributes(proto, attributes)
+    body.node.extend(helper.make_node("Identity", [bound[inner]], [outer]) for inner, outer in passed.items())
+    body.output.extend(onnx.ValueInfoProto(name=name) for name in call.outputs)
+    return Graph.of(body, with_opsets(header, function), parent=call)
+
+
+def with_opsets(header: onnx.ModelProto, function: onnx.FunctionProto) -> onnx.ModelProto:
+    """The header, with the domains that only the function imports."""
+    known = {item.domain for item in header.opset_import}
+    missing = [item for item in function.opset_import if item.domain not in known]
+    if not missing:
+        return header
+    opsets = [*header.opset_import, *missing]
+    return onnx.ModelProto(ir_version=header.ir_version, opset_import=opsets, functions=header.functions)
+
+
+def _bind_attributes(proto: onnx.NodeProto, values: dict[str, onnx.AttributeProto]) -> None:
+    for index, attribute in reversed(list(enumerate(proto.attribute))):
+        if attribute.ref_attr_name in values:
+            name = attribute.name
+            attribute.CopyFrom(values[attribute.ref_attr_name])
+            attribute.name = name
+        elif attribute.ref_attr_name:
+            del proto.attribute[index]
+    for body in subgraphs(proto):
+        for inner in body.node:
+            _bind_attributes(inner, values)

@@ -1,0 +1,87 @@
+"""Convert a graph to fp16 or bf16, for backends that take their precision from the model's types."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Collection
+
+import onnx
+import onnx.inliner
+from onnx import TensorProto, numpy_helper, version_converter
+
+from .graph import Graph, nested_nodes, subgraphs
+from .save import to_model
+from .values import BFLOAT16, FLOAT32
+
+_FIRST_BF16_OPSET = 22
+
+
+class ConversionError(Exception):
+    """The converter gave no valid model. That is no fault of the backend's."""
+
+
+def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = ()) -> Graph:
+    """Compute in 16 bits between fp32 inputs and outputs. Nodes named in `keep` stay in fp32."""
+    from onnxruntime.transformers import float16
+
+    logging.getLogger(float16.__name__).setLevel(logging.ERROR)
+    try:
+        model = to_model(graph)
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        if bfloat and graph.opsets.get("", _FIRST_BF16_OPSET) < _FIRST_BF16_OPSET:
+            model = version_converter.convert_version(model, _FIRST_BF16_OPSET)
+        blocked = {*float16.DEFAULT_OP_BLOCK_LIST, *_without(model, "bfloat16" if bfloat else "float16")}
+        model = float16.convert_float_to_float16(
+            model, keep_io_types=True, op_block_list=sorted(blocked), node_block_list=list(keep)
+        )
+        if bfloat:
+            _retarget(model.graph, graph)
+        converted = Graph.of_model(model)
+        onnx.shape_inference.infer_shapes(to_model(converted, large_weights=False), check_type=True, strict_mode=True)
+    except Exception as error:
+        raise ConversionError(str(error).strip().splitlines()[0] if str(error).strip() else repr(error)) from error
+    return dataclasses.replace(converted, declared={})
+
+
+def _without(model: onnx.ModelProto, type_name: str) -> set[str]:
+    """The operators that take fp32, but not this type."""
+    opsets = {item.domain: item.version for item in model.opset_import}
+    found = set()
+    for domain, op_type in {(node.domain, node.op_type) for node in nested_nodes(model.graph.node)}:
+        if not onnx.defs.has(op_type, domain):
+            found.add(op_type)
+            continue
+        constraints = onnx.defs.get_schema(op_type, opsets[domain], domain).type_constraints
+        allowed = {name for constraint in constraints for name in constraint.allowed_type_strs}
+        if "tensor(float)" in allowed and f"tensor({type_name})" not in allowed:
+            found.add(op_type)
+    return found
+
+
+def _retarget(proto: onnx.GraphProto, original: Graph) -> None:
+    """Turn the converter's fp16 into bf16. Values come from the original, whose range fp16 has clipped."""
+
+    def retype(tensor: TensorProto, name: str) -> None:
+        if tensor.data_type == TensorProto.FLOAT16:
+            source = original.weights.get(name)
+            constant = original.producer.get(name)
+            if constant is not None and constant.op_type == "Constant":
+                source = numpy_helper.to_array(constant.attribute("value", tensor))
+            values = numpy_helper.to_array(tensor) if source is None else source
+            tensor.CopyFrom(numpy_helper.from_array(values.astype(FLOAT32).astype(BFLOAT16), tensor.name))
+
+    for tensor in proto.initializer:
+        retype(tensor, tensor.name)
+    for info in (*proto.input, *proto.output, *proto.value_info):
+        if info.type.tensor_type.elem_type == TensorProto.FLOAT16:
+            info.type.tensor_type.elem_type = TensorProto.BFLOAT16
+    for node in proto.node:
+        for attribute in node.attribute:
+            if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
+                attribute.i = TensorProto.BFLOAT16
+            elif attribute.HasField("t"):
+                retype(attribute.t, node.output[0])
+        for body in subgraphs(node):
+            _retarget(body, original)

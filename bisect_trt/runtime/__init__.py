@@ -1,0 +1,1 @@
+"""The reference, and the backend under test in its worker processes."""
