@@ -1,0 +1,347 @@
+"""The method from end to end: confirm, scan, try the suspects, bisect, then look again at what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..compare.comparison import Comparison
+from ..compare.formats import FP16
+from ..compare.metrics import distance, relative_error
+from ..model.graph import Node
+from ..runtime.backend import Job, Ticket
+from ..runtime.outcome import BREAKDOWNS
+from ..text import counted, error_text, listing, printable
+from .cutter import Cutter
+from .effects import Effects, Hypothesis, suspect_hypotheses
+from .fault import Fault, principals
+from .locate import Locator
+from .oracle import Oracle, Probe
+from .recording import Recording
+from .reducer import Reducer, tries_for
+from .scan import Scan
+from .table import blank_rows
+
+# Past this size, building the rest of a model that does not parse takes longer than a user would wait for it.
+_MOST_NODES_BUILT_AFTER_REJECTION = 2000
+_MOST_RANGE_PATH = 40
+_FLAKY_CONFIRMATIONS = 6
+# An error above this share of an output is not called rounding merely because a wide envelope allows it.
+_VISIBLE_ERROR = 0.1
+
+
+class Investigation:
+    """`whole` is the untouched model's probe. `doubt` says why no verdict can be given, if none can."""
+
+    def __init__(self, oracle: Oracle, recording: Recording, build_only: bool = False) -> None:
+        self.oracle = oracle
+        self.recording = recording
+        self.rows = blank_rows(recording)
+        self.faults: list[Fault] = []
+        self.notices: list[str] = []
+        self.whole: Probe | None = None
+        self.checked: Probe | None = None
+        self.doubt: str | None = None
+        self.amplified = False
+        self.locator = Locator(oracle)
+        self._runs = oracle.backend.runtime.can_run and not build_only
+        self._scan: Scan | None = None
+        self._unplaced: Probe | None = None
+
+    def run(self) -> None:
+        recording, job = self.recording, Job(run=self._runs, reuse=True)
+        while True:
+            cutter, removed = self._examine(self.oracle.cutter(recording), job)
+            rest = cutter.without(removed) if removed else None
+            if rest is None:
+                break
+            self.oracle.report("Checking the rest of the model")
+            rejected = any(fault.kind == "parse_error" for fault in self.faults)
+            parse_only = rejected and len(rest.graph.nodes) > _MOST_NODES_BUILT_AFTER_REJECTION
+            guessing = not cutter.recording.guessed.isdisjoint(rest.feeds)
+            if parse_only and not job.parse_only:
+                self.notices.append("The rest of the model was parsed but not built. Run again once it parses.")
+            job = Job(run=job.run and not guessing and not parse_only, parse_only=parse_only, cache=True)
+            recording = self.oracle.record(rest)
+        if self.checked is None and self._runs and not self.faults:
+            self.doubt = self.doubt or "Every node is random or unknown to ONNX Runtime, so none could be compared."
+        for fault in self.faults:
+            if fault.cause is not None:
+                self.oracle.report(f"Shrinking the repro of {fault.cause!r}")
+                self.locator.polish(fault)
+
+    def salvage(self) -> None:
+        """Keep the failure that was being reduced when the run was stopped."""
+        reducer = self.locator.active
+        probe = reducer.best if reducer else self._unplaced
+        if probe is None or probe.failure is None:
+            return
+        if probe.failure.breaks or probe.ratio >= self.oracle.judge.blame_ratio:
+            members = principals(probe.case.graph.nodes)
+            self._add(Fault(probe, probe.case, members[0] if len(members) == 1 else None))
+
+    def _examine(self, cutter: Cutter, job: Job) -> tuple[Cutter, list[Node]]:
+        """Find what is wrong with one case, and return the nodes to take out before looking for more."""
+        oracle, recording = self.oracle, cutter.recording
+        if self.whole is None:
+            oracle.report("Building the untouched model")
+        ticket = oracle.backend.start(recording.case, oracle.settings, job, role="confirm")
+        effects = None
+        if job.run and not recording.foreign:
+            comparison = oracle.judge.compare(
+                recording.case, {n: recording.lookup(n) for n in cutter.graph.output_names}
+            )
+            effects = Effects(recording, comparison)
+            ticket.wait_for_parser()
+            if not ticket.done():
+                self._work_ahead(cutter, effects, comparison, ticket)
+        probe = oracle.assess(recording.case, ticket.outcome, effects and effects.comparison, effects is not None)
+        self.whole = self.whole or probe
+        if probe.doubt is not None:
+            self.doubt = printable(probe.doubt, keep_lines=True)
+        elif probe.failure is not None and probe.failure.breaks:
+            return cutter, self._breakdown(cutter, probe)
+        elif job.run and recording.foreign:
+            return self._step_over_foreign(cutter, probe)
+        elif effects is not None:
+            self.checked = self.checked or probe
+            self._unplaced = probe
+            removed = self._wrong_values(cutter, effects, probe)
+            self._unplaced = None
+            return cutter, removed
+        return cutter, []
+
+    def _work_ahead(self, cutter: Cutter, effects: Effects, comparison: Comparison, ticket: Ticket) -> None:
+        """While the untouched model builds, scan it and cut the first suspect down. The oracle remembers."""
+        self._ensure_scan(cutter, ticket)
+        for hypothesis in self._suspected(cutter):
+            if not ticket.done() and hypothesis.blame == "backend" and effects.matters(hypothesis):
+                probe = self._alone(cutter, hypothesis)
+                if probe is not None and not ticket.done():
+                    self.locator.polish(Fault(probe, probe.case, principals(probe.case.graph.nodes)[-1]))
+                break
+        comparison.prepare()
+        self.oracle.report("Building the untouched model")
+
+    def _ensure_scan(self, cutter: Cutter, ticket: Ticket | None = None) -> Scan:
+        def broke() -> bool:
+            return ticket is not None and ticket.done() and ticket.outcome.status in (*BREAKDOWNS, "environment")
+
+        if self._scan is None:
+            self.oracle.report("Scanning every tensor")
+            scan = Scan(self.oracle, cutter, self.rows)
+            scan.run(broke)
+            self._scan = None if broke() and not scan.complete else scan
+            if self._scan and not scan.complete:
+                self.notices.append(
+                    "Some nodes are unchecked in the table: the build failed with their tensors marked."
+                )
+            return scan
+        return self._scan
+
+    def _suspected(self, cutter: Cutter) -> list[Hypothesis]:
+        hypotheses = suspect_hypotheses(self._scan, self.recording) if self._scan else []
+        return [found for found in hypotheses if all(node in cutter.graph.index for node in found.nodes)]
+
+    def _breakdown(self, cutter: Cutter, probe: Probe) -> list[Node]:
+        assert probe.failure is not None
+        self._unplaced = probe
+        problem = self.oracle.control(probe.case, probe.failure) if probe is self.whole else None
+        if problem is not None:
+            self._unplaced = None
+            self.doubt = (
+                f"The backend fails in the same way on a model of one Relu, so no node is to blame: "
+                f"{printable(problem.splitlines()[0])} Run `bisect-trt doctor`, and check the model's opset."
+            )
+            return []
+        self.oracle.report(f"Locating the {probe.failure.kind.replace('_', ' ')}")
+        return self._bisect(cutter, probe, [], [])
+
+    def _step_over_foreign(self, cutter: Cutter, probe: Probe) -> tuple[Cutter, list[Node]]:
+        """Take the backend's word for the nodes that the reference cannot vouch for, and check all the others."""
+        oracle, recording = self.oracle, cutter.recording
+        if recording.opaque:
+            names = [name for node in recording.opaque for name in node.outputs]
+            marked = cutter.cut(cutter.graph.ancestors(names), names)
+            outcome = oracle.backend.run(marked, oracle.settings, Job(runs=1))
+            if outcome.status != "ran":
+                self.doubt = f"The backend gave no values for {listing(names)}, which ONNX Runtime cannot compute."
+                return cutter, []
+            cutter = oracle.cutter(oracle.record(recording.case, outcome.outputs))
+        for nodes, why in (
+            (cutter.recording.opaque, "ONNX Runtime cannot run them"),
+            (recording.random, "they are random"),
+        ):
+            if nodes:
+                self.notices.append(f"Not checked, because {why}: {listing(node.name for node in nodes)}.")
+        return cutter, list(cutter.recording.foreign)
+
+    def _wrong_values(self, cutter: Cutter, effects: Effects, probe: Probe) -> list[Node]:
+        scan = self._ensure_scan(cutter)
+        known: list[Hypothesis] = []
+        removed: list[Node] = []
+        unconfirmed: list[Node] = []
+        for hypothesis in self._hypotheses(cutter, effects, probe):
+            if known and hypothesis.blame != "backend" and effects.account_for(known, probe.actual):
+                continue
+            if probe.failure is None and hypothesis.blame == "backend" and effects.strength(hypothesis) > 2:
+                probe = self._confirm_again(cutter, hypothesis, effects, probe)
+            proven = effects.explains(hypothesis, probe.actual, known)
+            if hypothesis.blame != "backend":
+                found = self._out_of_range(cutter, effects, hypothesis) if proven and probe.failure else []
+            elif proven or (probe.failure and effects.matters(hypothesis)):
+                found = self._try_alone(cutter, hypothesis, probe)
+                unconfirmed += [] if found else hypothesis.nodes
+            else:
+                found = []
+                self.notices.append(
+                    f"With every tensor marked, {hypothesis.nodes[0]!r} differs beyond rounding. "
+                    "That does not show in the untouched model's outputs, so it is no finding."
+                )
+            if found:
+                known.append(hypothesis)
+                removed += found
+                self._unplaced = None
+        if known:
+            return [] if effects.account_for(known, probe.actual) else removed
+        marked = {name: scan.marked[name].data for name in probe.judgements if name in scan.marked}
+        if probe.failure is None:
+            self._doubt_wide_envelope(probe, marked)
+            return []
+        if self._only_rounding(scan, probe, marked):
+            self.amplified = True
+            return []
+        near = [cutter.graph.neighbours(unconfirmed[:1])] if unconfirmed else []
+        self.oracle.report("Bisecting")
+        return self._bisect(cutter, probe, near + [cutter.graph.neighbours(nodes) for nodes in near], unconfirmed)
+
+    def _hypotheses(self, cutter: Cutter, effects: Effects, probe: Probe) -> Iterator[Hypothesis]:
+        if probe.failure is not None and (effects.comparison.coarsest is FP16 or self.oracle.settings.fp16):
+            yield from effects.range_hypotheses()
+        yield from self._suspected(cutter)
+
+    def _alone(self, cutter: Cutter, hypothesis: Hypothesis) -> Probe | None:
+        assert self._scan is not None
+        suspects = [suspect for suspect in self._scan.suspects if suspect.node in hypothesis.nodes]
+        for suspect in dict.fromkeys((suspects[0], max(suspects, key=lambda suspect: suspect.ratio))):
+            self.oracle.report(f"Trying the suspect {principals(suspect.nodes)[-1]!r} alone")
+            for dynamic in (False, True)[: 1 + cutter.has_dynamic_shapes]:
+                probe = self.oracle.probe(cutter.cut(suspect.nodes, dynamic=dynamic))
+                if probe.failure and not probe.failure.breaks and probe.ratio >= self.oracle.judge.blame_ratio:
+                    return probe
+        return None
+
+    def _try_alone(self, cutter: Cutter, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
+        probe = self._alone(cutter, hypothesis)
+        if probe is None:
+            return []
+        assert self._scan is not None
+        reducer = Reducer(self.oracle, probe)
+        reducer.tries = 1 if whole.failure is None or whole.rate == 1 else tries_for(whole.rate)
+        groups = [suspect.nodes for suspect in self._scan.suspects if suspect.node in hypothesis.nodes]
+        mains = [principals(nodes)[-1] for nodes in groups]
+        faults, removed = self.locator.finish(reducer, cutter, mains)
+        others = [node for node in mains if node not in probe.case.graph.index]
+        for fault in faults:
+            fault.also += [node.ref() for node in others]
+            fault.twins += [[node] for node in others]
+            self._add(fault)
+        return [*removed, *others] if faults else []
+
+    def _confirm_again(self, cutter: Cutter, hypothesis: Hypothesis, effects: Effects, probe: Probe) -> Probe:
+        """The scan saw a fault that the untouched model should have shown. It may be one that comes and goes."""
+        oracle = self.oracle
+        if self._alone(cutter, hypothesis) is None:
+            alone = cutter.cut(hypothesis.nodes[:1])
+            if not any(oracle.probe(alone, again=True).failure for _ in range(_FLAKY_CONFIRMATIONS)):
+                return probe
+        for builds in range(2, 2 + _FLAKY_CONFIRMATIONS):
+            oracle.report("Building the untouched model again")
+            outcome = oracle.backend.run(probe.case, oracle.settings, Job())
+            again = oracle.assess(probe.case, outcome, effects.comparison)
+            if again.failure and not again.failure.breaks:
+                again.rate /= builds
+                return again
+        return probe
+
+    def _out_of_range(self, cutter: Cutter, effects: Effects, hypothesis: Hypothesis) -> list[Node]:
+        """Cut from the node that leaves fp16's range to the one where it shows."""
+        graph, cause = cutter.graph, hypothesis.nodes[0]
+        self.oracle.report(f"Confirming that {cause!r} leaves the range of fp16")
+        symptom, kind = effects.symptom(hypothesis) or (None, None)
+        path = graph.between(cause, symptom) if symptom else []
+        near = graph.descendants([cause])[:_MOST_RANGE_PATH]
+        for nodes in ([path] if 0 < len(path) <= _MOST_RANGE_PATH else []) + [[cause], near[:4], near]:
+            probe = self.oracle.probe(cutter.cut(nodes))
+            if probe.failure and not probe.failure.breaks and probe.ratio >= self.oracle.judge.blame_ratio:
+                fault = Fault(probe, probe.case, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
+                others = hypothesis.nodes[1:] if hypothesis.blame == "overflow" else []
+                fault.also, fault.twins = [node.ref() for node in others], [[node] for node in hypothesis.nodes[1:]]
+                self._add(fault)
+                return hypothesis.nodes
+        return []
+
+    def _only_rounding(self, scan: Scan, probe: Probe, marked: dict[str, np.ndarray]) -> bool:
+        """Whether the marked build gave the same outputs with every node right, so that only rounding is left."""
+        assert probe.comparison is not None and probe.failure is not None
+        expected = probe.comparison.expected
+        if (
+            self.oracle.judge.tolerance
+            or probe.failure.kind in ("zero", "nonfinite")
+            or marked.keys() != expected.keys()
+        ):
+            return False
+        clean = scan.complete and not scan.suspects
+        return clean and distance(marked, probe.actual) < 0.1 * distance(expected, probe.actual)
+
+    def _doubt_wide_envelope(self, probe: Probe, marked: dict[str, np.ndarray]) -> None:
+        assert probe.comparison is not None
+        probe.comparison.prepare()
+        probe.judgements = probe.comparison.rate(probe.actual)
+        for name, found in probe.judgements.items():
+            seen = relative_error(probe.comparison.expected[name], marked[name]) if name in marked else 0
+            continuous = probe.comparison.expected[name].dtype.kind == "f" and not probe.comparison.stepped
+            if (
+                continuous
+                and not self.oracle.judge.tolerance
+                and found.error > max(_VISIBLE_ERROR, 3 * found.typical, 3 * seen)
+            ):
+                self.doubt = (
+                    f"The output {listing([name])} is off by {error_text(found.error)}. This model amplifies rounding "
+                    "so much that a fault cannot be ruled out. Run again with --no-tf32 and without --fp16."
+                )
+
+    def _bisect(self, cutter: Cutter, probe: Probe, seeds: list[list[Node]], suspects: list[Node]) -> list[Node]:
+        tries = 1 if probe.rate == 1 else tries_for(probe.rate)
+        faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries)
+        self.locator.active = self._unplaced = None
+        for fault in faults:
+            wrong_value = not fault.failure.breaks and self._scan is not None
+            fault.hidden = wrong_value and fault.rate is None and self._scan.cleared.issuperset(fault.members)  # type: ignore[union-attr]
+            self._add(fault)
+        if not faults:
+            assert probe.failure is not None
+            if probe.failure.breaks:
+                reason = printable(probe.failure.message.splitlines()[0])
+                self.doubt = f"The model's file fails, but no cut of its nodes does, not even all of them: {reason}"
+            else:
+                error = error_text(probe.judgements[probe.worst_output].error)
+                self.doubt = (
+                    f"The output {listing([probe.worst_output])} is off by {error}, more than rounding should give, "
+                    f"but none of the {counted(len(cutter.graph.nodes), 'node')} is clearly wrong. "
+                    "Try other inputs, or set the line yourself with --atol and --rtol."
+                )
+        return removed
+
+    def _add(self, fault: Fault) -> None:
+        first = next((known for known in self.faults if fault.repeats(known)), None)
+        if first is None:
+            self.faults.append(fault)
+        else:
+            earlier, later = sorted((first, fault), key=lambda item: item.position)
+            assert later.cause is not None
+            earlier.also += [later.cause.ref(), *later.also]
+            earlier.twins += [later.cut.graph.nodes, *later.twins]
+            self.faults[self.faults.index(first)] = earlier
+        self.faults.sort(key=lambda item: item.position)

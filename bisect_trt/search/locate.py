@@ -1,0 +1,259 @@
+"""Take one failure from a whole case down to the nodes that cause it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from ..compare.formats import FP16
+from ..compare.ranges import range_problem
+from ..model.graph import Node
+from ..results import NodeRef
+from .cutter import Cutter
+from .effects import Effects
+from .fault import Fault, principals
+from .oracle import Oracle, Probe
+from .passes.bodies import lifted_cases, trim_bodies
+from .passes.nodes import bypass_nodes, cut_down
+from .passes.shrink import shrink_tensors
+from .reducer import Reducer
+from .twins import fingerprint, occurrences
+
+# A group can be an artefact of a fault that comes and goes, so it is built again this often before it is believed.
+_GROUP_REBUILDS = 4
+_MOST_TWIN_PROBES = 64
+_MOST_NAMED = 4
+
+
+class Locator:
+    """`active` is the reduction under way, which is all there is to report if time runs out."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self.oracle = oracle
+        self.active: Reducer | None = None
+
+    def locate(
+        self,
+        cutter: Cutter,
+        probe: Probe,
+        seeds: Iterable[list[Node]] = (),
+        suspects: Iterable[Node] = (),
+        tries: int = 1,
+    ) -> tuple[list[Fault], list[Node]]:
+        """The faults behind a failing probe, and the nodes to take out in order to look for more.
+
+        `seeds` are small groups to try before bisecting. No fault comes back if the failure is too faint to blame.
+        """
+        self.active = reducer = Reducer(self.oracle, probe, self._relevance(cutter, probe))
+        reducer.tries = tries
+        if reducer.target.breaks:
+            seeds = [*seeds, *_hints(cutter, probe)]
+        if not self._start(reducer, cutter, seeds) and reducer.dynamic:
+            reducer.attempt(cutter.cut(cutter.graph.nodes))
+        return self.finish(reducer, cutter, suspects)
+
+    def finish(self, reducer: Reducer, cutter: Cutter, suspects: Iterable[Node] = ()) -> tuple[list[Fault], list[Node]]:
+        """Reduce from the reducer's best case, which is the cutter's whole case or a cut of it."""
+        self.active = reducer
+        finished, rate = self._reduce(reducer, cutter)
+        best = reducer.best
+        if best.case.file is not None or not reducer.matches(best):
+            return [], []
+        group = best.case.graph.nodes
+        fault = Fault(best, best.case, None, minimal=finished, rate=rate if rate < 1 else None, tries=reducer.tries)
+        if not finished:
+            fault.notes.append("No small group of nodes fails, so this looks like a limit on the graph's size.")
+            return [fault], []
+        self._name_cause(fault, cutter, set(suspects))
+        assert fault.cause is not None
+        inner = self._descend(reducer) if fault.blame == "backend" else []
+        anchor = fault.cause
+        if inner:
+            depth = len(anchor.position)
+            anchor = next((node for node in group if node.position == inner[0].position[:depth]), anchor)
+        twins = [] if suspects and len(principals(group)) == 1 else list(self._twins(reducer, cutter, anchor))
+        for found in inner or [fault]:
+            found.twins += [list(twin.values()) for twin in twins]
+            found.also += [_moved(found, anchor, twin[anchor]) for twin in twins]
+            found.minimal = False
+        self.active = None
+        return inner or [fault], [anchor, *(twin[anchor] for twin in twins)]
+
+    def polish(self, fault: Fault) -> None:
+        """Rewrite the repro into a smaller one. Each step is kept in the fault, in case time runs out."""
+        kind, keep = fault.failure.kind, {node.position for node in (fault.cause, fault.symptom) if node}
+
+        def admits(probe: Probe) -> bool:
+            kept = keep <= {node.position for node in probe.case.graph.nodes}
+            if not kept or probe.failure is None or probe.failure.kind != kind:
+                return False
+            if not probe.failure.breaks:
+                # It has to stay plain to see, and must not turn from TensorRT's fault into the model's, or back.
+                if probe.ratio < min(fault.probe.ratio, 10) or self._blame(probe)[0] != fault.blame:
+                    return False
+            fault.probe = probe
+            return True
+
+        reducer = Reducer(self.oracle, fault.probe, admits)
+        reducer.tries = fault.tries
+        if fault.blame == "backend":
+            trim_bodies(reducer)
+            bypass_nodes(reducer, keep)
+        shrink_tensors(reducer)
+        if fault.blame == "backend" and reducer.best.case is not fault.cut and len(fault.members) > len(keep):
+            cut_down(reducer, self.oracle.cutter(self.oracle.record(reducer.best.case)))
+        fault.minimal = True
+
+    def _start(self, reducer: Reducer, cutter: Cutter, seeds: Iterable[list[Node]]) -> bool:
+        return any(
+            reducer.attempt(cutter.cut(seed, dynamic=dynamic))
+            for seed in seeds
+            for dynamic in (False, True)[: 1 + cutter.has_dynamic_shapes]
+        )
+
+    def _reduce(self, reducer: Reducer, cutter: Cutter) -> tuple[bool, float]:
+        self.oracle.report("Reducing")
+        finished = self._cut_down(reducer, cutter)
+        rate = reducer.best.rate
+        deterministic = reducer.target.kind in ("parse_error", "timeout")
+        if not deterministic and (reducer.tries > 1 or len(principals(reducer.best.case.graph.nodes)) > 1):
+            tries = reducer.tries
+            rate = reducer.failure_rate(_GROUP_REBUILDS if tries == 1 else 4 * _GROUP_REBUILDS)
+            if reducer.tries > tries:
+                self.oracle.report("Reducing a fault that comes and goes")
+                finished = self._cut_down(reducer, cutter)
+                rate = reducer.failure_rate(4 * _GROUP_REBUILDS)
+        return finished, rate
+
+    def _cut_down(self, reducer: Reducer, cutter: Cutter) -> bool:
+        finished = cut_down(reducer, cutter)
+        if reducer.best.case.file is not None:
+            reducer.attempt(cutter.cut(cutter.graph.nodes, dynamic=reducer.dynamic))
+        return finished
+
+    def _relevance(self, cutter: Cutter, whole: Probe) -> Callable[[Probe], bool]:
+        """A cut can differ where the model does not care, as in a mask that overflows. Such a cut is no lead."""
+        if whole.comparison is None:
+            return lambda probe: True
+        effects = Effects(cutter.recording, whole.comparison)
+
+        def admits(probe: Probe) -> bool:
+            names = [name for name, found in probe.judgements.items() if found.ratio > 1]
+            hypothesis = effects.of_cut({name: probe.actual[name] for name in names if name in cutter.graph.producer})
+            if self._blame(probe)[0] != "backend":
+                return effects.explains(hypothesis, whole.actual)
+            return effects.matters(hypothesis)
+
+        return admits
+
+    def _blame(self, probe: Probe) -> tuple[str, Node | None]:
+        comparison = probe.comparison
+        low = comparison is not None and (comparison.coarsest is FP16 or self.oracle.settings.fp16)
+        return (comparison and low and range_problem(comparison)) or ("backend", None)
+
+    def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> None:
+        probe, members = fault.probe, fault.members
+        if fault.failure.breaks:
+            fault.cause = fault.failure.rejected or (_named(probe, members) or members)[-1]
+            if len(members) > 1:
+                # A parser knows no sizes in a dynamic graph, but does in the same nodes with static shapes.
+                static = (
+                    probe
+                    if fault.failure.kind == "parse_error"
+                    else self.oracle.probe(cutter.cut(members), fault.failure)
+                )
+                source = _misshaped(cutter, static, members)
+                if source is not None:
+                    symptom = (static.failure and static.failure.rejected) or fault.cause
+                    fault.cause, fault.shapes = source
+                    fault.symptom = symptom if symptom is not fault.cause else None
+            return
+        blame, offender = self._blame(probe)
+        last = probe.case.graph.ancestors([probe.worst_output])
+        fault.blame = blame  # type: ignore[assignment]
+        pointed = [node for node in members if node in suspects]
+        fault.cause = (
+            offender if offender in members else (pointed or principals(last) or members)[-1 if not pointed else 0]
+        )
+        if blame != "backend" and last and last[-1] is not fault.cause:
+            fault.symptom = last[-1]
+
+    def _descend(self, reducer: Reducer) -> list[Fault]:
+        """The faults inside a body or function of the best case, if it still fails when lifted out."""
+        faults: list[Fault] = []
+        for case in lifted_cases(self.oracle, reducer.best.case):
+            self.oracle.report("Looking inside a body")
+            probe = reducer.failing(case, lifted=True)
+            while probe is not None:
+                cutter = self.oracle.cutter(self.oracle.record(probe.case))
+                found, removed = self.locate(cutter, probe, tries=reducer.tries)
+                faults += found
+                rest = cutter.without(removed) if removed else None
+                probe = self.oracle.probe(rest, reducer.target) if rest else None
+                probe = probe if probe and probe.failure else None
+            self.active = reducer
+            if faults:
+                break
+        return faults
+
+    def _twins(self, reducer: Reducer, cutter: Cutter, anchor: Node) -> Iterator[dict[Node, Node]]:
+        """The other places with the same nodes that fail too. A failure to build needs one probe per shape."""
+        best = reducer.best.case
+        known = {fingerprint(best): True}
+        probes = 0
+        for twin in occurrences(cutter.graph, best.graph.nodes, anchor):
+            case = cutter.cut(twin.values(), dynamic=reducer.dynamic)
+            key = fingerprint(case)
+            if key not in known or reducer.target.kind not in ("parse_error", "build_error"):
+                probes += 1
+                if probes > _MOST_TWIN_PROBES:
+                    return
+                self.oracle.report("Checking like nodes")
+                probe = reducer.failing(case)
+                known[key] = probe is not None and reducer.admits(probe)
+            if known[key]:
+                yield twin
+
+
+def _moved(fault: Fault, anchor: Node, twin: Node) -> NodeRef:
+    """Where the fault's cause lies in another place."""
+    if fault.cause is None or fault.cause is anchor:
+        return twin.ref()
+    path = [*twin.path, twin.name, *fault.cause.path[len(anchor.path) + 1 :]]
+    return dataclasses.replace(fault.cause.ref(), path=path, outputs=[])
+
+
+def _hints(cutter: Cutter, probe: Probe) -> Iterator[list[Node]]:
+    """Small groups that the backend's own error points at, which usually spare a bisection."""
+    assert probe.failure is not None
+    graph, rejected = cutter.graph, probe.failure.rejected
+    for node in [rejected] if rejected else _named(probe, graph.nodes)[:_MOST_NAMED]:
+        source = _misshaped(cutter, probe, graph.ancestors(node.inputs))
+        yield [node]
+        if source is not None:
+            yield graph.between(source[0], node)
+        yield graph.neighbours([node])
+
+
+def _named(probe: Probe, nodes: list[Node]) -> list[Node]:
+    assert probe.failure is not None
+    message = probe.failure.message
+    return [
+        node
+        for node in nodes
+        if node.name in probe.failure.names and re.search(rf"(?<![\w/]){re.escape(node.name)}(?![A-Za-z0-9/])", message)
+    ]
+
+
+def _misshaped(cutter: Cutter, probe: Probe, nodes: list[Node]) -> tuple[Node, tuple[list[int], list[int]]] | None:
+    """The first node whose shape on the backend is not the reference's, with the two shapes."""
+    recording = cutter.recording
+    for node in nodes:
+        for name in node.outputs:
+            got, wanted = probe.outcome.shapes.get(name), recording.values.shapes.get(name)
+            if got is None or wanted is None or name in recording.guessed:
+                continue
+            if len(got) != len(wanted) or any(size not in (-1, right) for size, right in zip(got, wanted, strict=True)):
+                return node, (got, list(wanted))
+    return None

@@ -1,0 +1,100 @@
+"""Keeps the smallest case that still fails in the same way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ..model.case import Case
+from ..model.spec import TensorSpec
+from .failure import Failure
+from .oracle import Oracle, Probe
+
+Item = TypeVar("Item")
+
+# A failure that needs more separate pieces than this depends on the graph's size, not on any node in it.
+_MOST_CHUNKS = 48
+_MOST_TRIES = 16
+_MISS_CHANCE = 0.005
+
+
+class Reducer:
+    """`admits` can refuse a case that fails, such as one whose error never reaches the model's outputs."""
+
+    def __init__(self, oracle: Oracle, start: Probe, admits: Callable[[Probe], bool] = lambda probe: True) -> None:
+        assert start.failure is not None
+        self.oracle = oracle
+        self.target: Failure = start.failure
+        self.best = start
+        self.admits = admits
+        self.tries = 1
+
+    @property
+    def dynamic(self) -> bool:
+        case = self.best.case
+        return bool(case.profile) or any(TensorSpec.of(info).dynamic for info in case.graph.inputs)
+
+    def failing(self, case: Case | None, lifted: bool = False) -> Probe | None:
+        """The case's probe, if it fails in the same way. A pass and a doubt both leave the case alone."""
+        for attempt in range(self.tries if case else 0):
+            assert case is not None
+            probe = self.oracle.probe(case, self.target, again=attempt > 0)
+            if self.matches(probe, lifted):
+                return probe
+            if not probe.passed:
+                break
+        return None
+
+    def matches(self, probe: Probe, lifted: bool = False) -> bool:
+        if probe.failure is None or not self.target.same(probe.failure, lifted):
+            return False
+        return self.target.breaks or probe.ratio >= self.oracle.judge.blame_ratio
+
+    def attempt(self, case: Case | None) -> bool:
+        probe = self.failing(case)
+        if probe is None or not self.admits(probe):
+            return False
+        self.best = probe
+        return True
+
+    def failure_rate(self, builds: int) -> float:
+        """Build the best case again a few times, and many more if it ever passes."""
+        rates = [self.best.rate]
+        while len(rates) <= (builds if min(rates) > 0 else _MOST_TRIES):
+            probe = self.oracle.probe(self.best.case, self.target, again=True)
+            rates.append(probe.rate if self.matches(probe) else 0.0)
+        # The first failure is why we are here, so it would only flatter the rate.
+        counted = rates[1:] or rates
+        if min(counted) == 0:
+            self.tries = tries_for(sum(map(bool, counted)) / len(counted))
+        return sum(counted) / len(counted)
+
+
+def tries_for(rate: float) -> int:
+    """How many passes make it unlikely that a fault with this rate was only lucky."""
+    return (
+        _MOST_TRIES if rate < 0.25 else max(4, min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE, 1 - min(rate, 0.9)))))
+    )
+
+
+def halve(items: Sequence[Item], keep_only: Callable[[list[Item]], Sequence[Item] | None], least: int = 1) -> bool:
+    """Drop ever smaller stretches, later ones first, until no single item can go. Say whether that was reached.
+
+    `keep_only` tries a shorter list, and returns what is left if the failure holds. A fault of k items among n
+    takes O(k log n) tries, of geometrically falling size.
+    """
+    current = list(items)
+    size = len(current) if least == 0 else math.ceil(len(current) / 2)
+    while len(current) > least:
+        if len(current) > size * _MOST_CHUNKS:
+            return False
+        before = len(current)
+        for chunk in [set(current[start : start + size]) for start in range(0, before, size)][::-1]:
+            rest = [item for item in current if item not in chunk]
+            if least <= len(rest) < len(current) and (kept := keep_only(rest)) is not None:
+                current = list(kept)
+        if size == 1 and len(current) == before:
+            break
+        size = math.ceil(min(size, len(current)) / 2)
+    return True

@@ -1,0 +1,226 @@
+"""Mark every tensor as an output, and give each node its own error and its accumulated error.
+
+Marking prevents fusion, so the scan is only a hint: it can hide a fault, and show one that the model does not have.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..compare.comparison import Comparison, worst
+from ..compare.detail import describe
+from ..compare.formats import FP16
+from ..compare.metrics import as_numbers, classify, relative_error
+from ..compare.ranges import range_problem
+from ..model import operators
+from ..model.case import Case
+from ..model.graph import Node
+from ..model.values import Value, is_packed
+from ..results import Blame, Kind, Row
+from ..runtime.backend import Job
+from ..runtime.kernels import CannotRun
+from ..runtime.reference import given
+from ..runtime.store import Store
+from .cutter import Cutter
+from .oracle import Oracle
+from .table import set_outline
+
+_MOST_SLICE_NODES = 2000
+_MOST_FAILED_BUILDS = 6
+_MOST_DETAILED_ROWS = 3000
+_LARGEST_MARKED_CONSTANT = 2**20
+
+
+@dataclass(eq=False)
+class Suspect:
+    """A node whose own error is far beyond rounding. `nodes` adds the unmarked ones that it was checked with."""
+
+    node: Node
+    nodes: list[Node]
+    kind: Kind
+    blame: Blame
+    ratio: float
+
+
+class Scan:
+    """`local` has what each suspect should have given on the backend's own inputs, and `marked` what it gave.
+
+    `marked` also has the model's outputs. `complete` says that no node was left out for a failed build.
+    """
+
+    def __init__(self, oracle: Oracle, cutter: Cutter, rows: Mapping[Node, Row]) -> None:
+        self.suspects: list[Suspect] = []
+        self.cleared: set[Node] = set()
+        self.complete = True
+        self.local = Store(oracle.scratch, oracle.budget // 32)
+        self.marked = Store(oracle.scratch, oracle.budget // 32)
+        self._oracle = oracle
+        self._cutter = cutter
+        self._recording = cutter.recording
+        self._graph = cutter.graph
+        self._outputs = set(self._graph.output_names)
+        self._rows = rows
+        self._tainted: set[str] = set()
+        self._failed_builds = 0
+
+    def run(self, pointless: Callable[[], bool] = lambda: False) -> None:
+        pending = list(self._slices())[::-1]
+        while pending:
+            nodes = pending.pop()
+            if self._failed_builds >= _MOST_FAILED_BUILDS or pointless():
+                self.complete = False
+                return
+            if not self._scan(nodes):
+                self._failed_builds += 1
+                self.complete &= len(nodes) > 1
+                pending += [half for half in (nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]) if len(nodes) > 1]
+
+    def _slices(self) -> Iterator[list[Node]]:
+        nodes: list[Node] = []
+        size = 0
+        for node in self._graph.ancestors(self._graph.output_names):
+            if node.op_type == "Constant" or node in self._recording.foreign:
+                continue
+            outlines = [self._recording.outline(name) for name in node.outputs]
+            added = sum(math.prod(shape or ()) * dtype.itemsize for dtype, shape in outlines)
+            if nodes and (size + added > self._oracle.budget // 4 or len(nodes) == _MOST_SLICE_NODES):
+                yield nodes
+                nodes, size = [], 0
+            nodes.append(node)
+            size += added
+        if nodes:
+            yield nodes
+
+    def _markable(self, node: Node, name: str) -> bool:
+        dtype, shape = self._recording.outline(name)
+        if shape is None or is_packed(dtype):
+            return False
+        if name in self._outputs:
+            return True
+        users = self._graph.consumers.get(name, [])
+        quantized = node.op_type in operators.QUANTIZERS or any(user.op_type in operators.QUANTIZERS for user in users)
+        if name in self._recording.static:
+            # Shape arithmetic and weights are worked out by the builder, which marking them would stop.
+            folded = dtype.kind in "iu" or math.prod(shape) > _LARGEST_MARKED_CONSTANT or operators.is_quantizing(node)
+            quantized |= folded
+        return bool(users) and not quantized and 0 not in shape
+
+    def _scan(self, nodes: list[Node]) -> bool:
+        marked = [name for node in nodes for name in node.outputs if self._markable(node, name)]
+        if not marked:
+            return True
+        oracle, wanted = self._oracle, set(marked)
+        inside = {name for node in nodes for name in node.outputs}
+        case = self._cutter.cut(self._graph.ancestors(marked, lambda name: name not in inside), marked)
+        for name, recorded in case.feeds.items():
+            # Errors carry on from slice to slice, unless they would leave nothing to check.
+            if name in self.marked and _usable(self.marked[name].data, recorded):
+                case.feeds[name] = self.marked[name].narrow()
+        quick = oracle.backend.runtime.name != "ort:cpu" and oracle.backend.runtime.name != "ort:cuda"
+        settings = dataclasses.replace(oracle.settings, opt_level=0) if quick else oracle.settings
+        outcome = oracle.backend.run(case, settings, Job(runs=1, cache=True))
+        if outcome.status != "ran":
+            return False
+        members = set(nodes)
+        for node in nodes:
+            names = [name for name in node.outputs if name in wanted and name in outcome.outputs]
+            if names:
+                actual = {name: self._typed(name, outcome.outputs[name]) for name in names}
+                self._check(node, actual, case, outcome.outputs)
+                for name, value in actual.items():
+                    leaves = name in self._outputs or not members.issuperset(self._graph.consumers.get(name, ()))
+                    if leaves and name not in self.marked:
+                        self.marked.put(name, value)
+            elif self._tainted.intersection(node.inputs):
+                self._tainted.update(node.outputs)
+        return True
+
+    def _typed(self, name: str, array: np.ndarray) -> Value:
+        return Value.of(array.astype(self._recording.values.dtypes[name], copy=False))
+
+    def _check(self, node: Node, actual: dict[str, Value], case: Case, results: Mapping[str, np.ndarray]) -> None:
+        recording = self._recording
+
+        def known(name: str) -> bool:
+            return name in results or name in recording.static or name not in case.graph.producer
+
+        group = self._graph.ancestors(actual, known)
+        made = {name for member in group for name in member.outputs}
+        inputs: dict[str, Value] = {}
+        for name in {name for member in group for name in member.inputs} - made:
+            source = given(case) if name in case.feeds else recording.lookup
+            inputs[name] = self._typed(name, results[name]) if name in results else source(name)
+        arrays = {name: value.data for name, value in actual.items()}
+        suspect, local = None, None
+        if all(name not in results or _usable(v.data, recording.lookup(name).data) for name, v in inputs.items()):
+            try:
+                comparison = Comparison(self._oracle.judge, self._graph, group, inputs.__getitem__, list(actual))
+                suspect, local = self._judge(node, group, comparison, actual)
+            except CannotRun:
+                pass  # The backend's inputs to this node are already too wrong to compute with.
+        if suspect is None and local is not None:
+            self.cleared.update(group)
+        self._fill_row(node, group, arrays, suspect, local)
+
+    def _judge(
+        self, node: Node, group: list[Node], comparison: Comparison, actual: dict[str, Value]
+    ) -> tuple[Suspect | None, float]:
+        judgements = comparison.rate({name: value.data for name, value in actual.items()})
+        local = max(judgement.error for judgement in judgements.values())
+        ratio = worst(judgements)
+        if ratio <= 1:
+            return None, local
+        kind = max(judgements.values(), key=lambda judgement: judgement.ratio).kind or "mismatch"
+        problem = range_problem(comparison) if comparison.coarsest is FP16 or self._oracle.settings.fp16 else None
+        suspect = Suspect(node, group, kind, problem[0] if problem else "backend", ratio)
+        self.suspects.append(suspect)
+        for name, value in actual.items():
+            self.marked.put(name, value)
+            self.local.put(name, Value.of(comparison.expected[name]))
+        return suspect, local
+
+    def _fill_row(
+        self, node: Node, group: list[Node], actual: dict[str, np.ndarray], suspect: Suspect | None, local: float | None
+    ) -> None:
+        expected = {name: self._recording.lookup(name).data for name in actual}
+        errors = {name: relative_error(expected[name], array) for name, array in actual.items()}
+        name = max(errors, key=errors.__getitem__)
+        inherited = bool(self._tainted.intersection(node.inputs)) and errors[name] > max(3 * (local or 0), 1e-5)
+        if suspect or inherited:
+            self._tainted.update(node.outputs)
+        row = self._rows.get(node)
+        if row is None:
+            return
+        set_outline(row, self._recording, name)
+        row.local, row.accumulated = local, errors[name]
+        if suspect:
+            row.status, row.kind = "suspect" if suspect.blame == "backend" else suspect.blame, suspect.kind
+        elif inherited or local is None:
+            row.status, row.kind = "inherited", classify(expected[name], actual[name])
+        else:
+            row.status = "ok"
+        for member in group:
+            if member is not node and member in self._rows and row.status == "ok":
+                self._rows[member].status = "ok"
+        array = actual[name]
+        if array.size and array.dtype != object:
+            row.zeros = 1 - np.count_nonzero(array) / array.size
+            row.nonfinite = 1 - np.count_nonzero(np.isfinite(array)) / array.size
+        in_full = suspect is not None or len(self._rows) <= _MOST_DETAILED_ROWS
+        row.detail = describe(name, expected[name], array, in_full)
+
+
+def _usable(actual: np.ndarray, recorded: np.ndarray) -> bool:
+    """Whether a backend's tensor has the right shape, and no NaN or infinity of its own."""
+    if actual.shape != recorded.shape:
+        return False
+    if actual.dtype.kind != "f" or np.isfinite(actual).all():
+        return True
+    # An infinity in place of a huge value is still a usable mask.
+    wanted = as_numbers(recorded)
+    return bool((np.isfinite(as_numbers(actual)) | ~np.isfinite(wanted) | (wanted < -6e4)).all())
