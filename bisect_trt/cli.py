@@ -1,0 +1,171 @@
+"""The command line: arguments in, exit status out."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from .api import bisect
+from .errors import BisectError, SetupError
+from .options import Options
+from .report.folder import DEFAULT_NAME, load_report, report_json
+from .report.terminal import make_console, print_report, progress_line
+from .settings import BACKENDS
+from .text import printable
+from .version import VERSION
+
+_EPILOG = """other commands:
+  bisect-trt view DIR    browse a saved report
+  bisect-trt doctor      check the installation
+
+exit status: 0 the two agree, 1 a fault was found, 2 bad usage or input,
+3 nothing could be concluded"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    commands = {"view": _view, "doctor": _doctor}
+    try:
+        return commands[words[0]](words[1:]) if words and words[0] in commands else _bisect(words)
+    except BisectError as error:
+        return _fail(str(error), error.exit_status)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 3)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 3
+    except Exception as error:
+        # Python's own status for an uncaught error is 1, which here would mean that a fault was found.
+        if os.environ.get("BISECT_TRT_DEBUG"):
+            raise
+        return _fail(f"This is a bug in bisect-trt: {error!r}. Set BISECT_TRT_DEBUG=1 for the traceback.", 3)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"bisect-trt: {printable(message, keep_lines=True)}", file=sys.stderr)
+    return status
+
+
+def _bisect(words: list[str]) -> int:
+    given = _parser().parse_args(words)
+    options = Options(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Options)})
+    try:
+        with progress_line(make_console(stderr=True)) as progress:
+            report = bisect(given.model, given.input, given.output, options, progress)
+    except SetupError as error:
+        if given.json and error.report:
+            print(report_json(error.report))
+        raise
+    if given.json:
+        print(report_json(report))
+    print_report(report, make_console(stderr=given.json))
+    return report.exit_status
+
+
+def _view(words: list[str]) -> int:
+    parser = argparse.ArgumentParser("bisect-trt view", description="Browse a saved report. Needs no GPU or model.")
+    parser.add_argument("directory", metavar="DIR", help="the folder that a run wrote")
+    report = load_report(parser.parse_args(words).directory)
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        from .report.viewer import view
+
+        view(report)
+    else:
+        print_report(report, make_console(), every_row=True)
+    return 0
+
+
+def _doctor(words: list[str]) -> int:
+    parser = argparse.ArgumentParser("bisect-trt doctor", description="Check the runtimes, the GPU and the driver.")
+    parser.add_argument("--python", metavar="PATH", help="check the backends in this interpreter")
+    python = parser.parse_args(words).python
+    from .diagnose.doctor import examine, print_checkup
+
+    checkup = examine(python)
+    print_checkup(checkup, make_console())
+    return 3 if checkup.problems else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "bisect-trt",
+        usage="bisect-trt MODEL [--input DATA]... [-o DIR] [options]",
+        description="Find the first node that TensorRT gets wrong in an ONNX model, say why,\nand write a small verified repro.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="the .onnx file")
+    add(
+        "--input",
+        metavar="DATA",
+        action="append",
+        help="npz, npy, NAME=FILE, JSON or a test_data_set folder (default: seeded random data)",
+    )
+    add("-o", "--output", metavar="DIR", help=f"a new or empty folder for the report (default: {DEFAULT_NAME})")
+    add("--json", action="store_true", help="print report.json alone on standard output")
+    add("--version", action="version", version=f"bisect-trt {VERSION}")
+
+    add = parser.add_argument_group("the two sides").add_argument
+    add(
+        "--backend",
+        choices=BACKENDS,
+        metavar="NAME",
+        help=f"the side under test: {', '.join(BACKENDS)} (default: the first of these two TensorRTs that is installed)",
+    )
+    add("--python", metavar="PATH", help="run the backend in this interpreter")
+    add(
+        "--reference", choices=("auto", "cuda", "cpu"), default="auto", help="where ONNX Runtime computes the reference"
+    )
+    add("--plugins", metavar="LIB", action="append", default=[], help="load a plugin library into the backend")
+
+    add = parser.add_argument_group("build settings; give those of your own engine").add_argument
+    add("--fp16", action="store_true", help="allow fp16")
+    add("--bf16", action="store_true", help="allow bf16")
+    add("--int8", action="store_true", help="allow int8, for a model with Q/DQ nodes")
+    add("--no-tf32", dest="tf32", action="store_false", help="turn TF32 off")
+    add("--opt-level", metavar="N", type=int, help="the builder's optimisation level, 0 to 5")
+    add("--workspace", metavar="SIZE", help="the builder's workspace limit, such as 2G")
+    for bound in ("min", "opt", "max"):
+        add(f"--{bound}-shapes", metavar="S", help=f"the profile's {bound} shapes, as in x:1x3x224x224,y:1x8")
+
+    add = parser.add_argument_group("the search").add_argument
+    add("--build-only", action="store_true", help="only check that the model builds")
+    add("--atol", metavar="A", type=float, help="judge by this absolute tolerance, not by measured rounding")
+    add("--rtol", metavar="R", type=float, help="judge by this relative tolerance, not by measured rounding")
+    add("--time-limit", metavar="SECONDS", type=float, help="stop then, and write the best repro so far")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        help="call one build or run a hang after this long (default: 1800 and 120)",
+    )
+    add(
+        "--memory-budget",
+        metavar="SIZE",
+        default=Options.memory_budget,
+        help="memory for tensors, beyond which they go to disk (default: %(default)s)",
+    )
+
+    add = parser.add_argument_group("after a finding").add_argument
+    add("--anonymize", action="store_true", help="strip names, metadata and real values from the repro")
+    add("--workaround", action="store_true", help="look for a model or flags that work, and verify them")
+    add("--retry-with", metavar="PYTHON", action="append", default=[], help="also run the repro in this interpreter")
+
+    add = parser.add_argument_group("faults outside the model").add_argument
+    add("--observed", metavar="DATA", action="append", help="the outputs of your own program")
+    add("--expected", metavar="DATA", action="append", help="the outputs of the training framework")
+    add("--engine", metavar="FILE", help="your prebuilt engine; it is executable code, so only give one you trust")
+    return parser

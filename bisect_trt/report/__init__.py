@@ -1,0 +1,1 @@
+"""What a run leaves for people: the report folder, the terminal output and the viewer."""

@@ -1,0 +1,156 @@
+"""The same repro for other tools: repro.py's settings, and `polygraphy run` and `trtexec` lines with their files."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..model.case import Shape
+from ..model.spec import TensorSpec
+from ..model.values import widen
+from ..runtime.backend import Runtime
+from ..runtime.child.providers import PROVIDERS, provider_options
+from ..search.oracle import Probe
+from ..settings import Settings
+from ..text import shape_text
+
+_BOUNDS = ("min", "opt", "max")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a written repro is built and judged. `settings` has no precision flag where the graph was converted."""
+
+    probe: Probe
+    expected: Mapping[str, np.ndarray]
+    runtime: Runtime
+    settings: Settings
+    plugins: list[str]
+    tries: int
+    timeout: float
+
+    @property
+    def runs(self) -> bool:
+        failure = self.probe.failure
+        return failure is None or not failure.breaks or failure.stage in ("load", "run")
+
+    @property
+    def tolerances(self) -> dict[str, tuple[float, float]]:
+        return {
+            name: (float(f"{found.atol:.2g}"), float(f"{found.rtol:.2g}"))
+            for name, found in self.probe.judgements.items()
+        }
+
+    @property
+    def profile(self) -> dict[str, tuple[Shape, Shape, Shape]]:
+        case = self.probe.case
+        dynamic = [spec.name for spec in map(TensorSpec.of, case.graph.inputs) if spec.dynamic]
+        return {name: (case.feeds[name].shape,) * 3 for name in dynamic} | case.profile
+
+
+def write_script(recipe: Recipe, folder: Path) -> None:
+    name, settings = recipe.runtime.name, recipe.settings
+    config = {
+        "module": name.replace("-", "_") if recipe.runtime.is_tensorrt else "onnxruntime",
+        "builder_flags": {"TF32": settings.tf32, "FP16": settings.fp16, "BF16": settings.bf16, "INT8": settings.int8},
+        "opt_level": settings.opt_level,
+        "workspace": settings.workspace,
+        "profile": recipe.probe.case.profile,
+        "plugins": recipe.plugins,
+        "run": recipe.runs,
+        "tolerances": recipe.tolerances,
+        "tries": recipe.tries,
+        "timeout": recipe.timeout,
+    }
+    if name in PROVIDERS:
+        config["provider"] = PROVIDERS[name], provider_options(name, vars(settings), recipe.probe.case.profile)
+    (folder / "repro.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    (folder / "repro.py").write_bytes(Path(__file__).with_name("repro.py").read_bytes())
+
+
+def polygraphy_command(recipe: Recipe, folder: Path) -> str:
+    """Write the JSON files that Polygraphy reads, and return its command."""
+    from polygraphy.comparator import IterationResult, RunResults
+    from polygraphy.json import to_json
+
+    runtime, settings, feeds = recipe.runtime, recipe.settings, recipe.probe.case.feeds
+    words = ["polygraphy", "run", "repro.onnx"]
+    if runtime.is_tensorrt:
+        # Polygraphy turns TF32 off unless told otherwise, except on TensorRT-RTX.
+        switches = {"--tf32": settings.tf32, "--fp16": settings.fp16, "--bf16": settings.bf16, "--int8": settings.int8}
+        words += ["--trt", *(flag for flag, on in switches.items() if on and runtime.precision_flags)]
+        words += ["--tf32"] if settings.tf32 and runtime.name == "tensorrt" and not runtime.precision_flags else []
+        words += [] if settings.opt_level is None else ["--builder-optimization-level", str(settings.opt_level)]
+        words += [] if settings.workspace is None else ["--pool-limit", f"workspace:{settings.workspace}"]
+        words += ["--plugins", *recipe.plugins] if recipe.plugins else []
+        for index, bound in enumerate(_BOUNDS if recipe.profile else ()):
+            shapes = (f"{name}:[{','.join(map(str, bounds[index]))}]" for name, bounds in recipe.profile.items())
+            words += [f"--trt-{bound}-shapes", *shapes]
+    else:
+        words += ["--onnxrt", "--providers", runtime.name.removeprefix("ort:")]
+    if feeds:
+        (folder / "inputs.json").write_text(to_json([{name: _plain(array) for name, array in feeds.items()}]))
+        words += ["--load-inputs", "inputs.json"]
+    if recipe.tolerances:
+        result = IterationResult(
+            {name: _plain(array) for name, array in recipe.expected.items()}, runner_name="reference"
+        )
+        (folder / "expected.json").write_text(to_json(RunResults([("reference", [result])])))
+        words += ["--load-outputs", "expected.json"]
+        for index, flag in enumerate(("--atol", "--rtol")):
+            words += [flag, *(f"{name}:{limits[index]:g}" for name, limits in recipe.tolerances.items())]
+    return ("POLYGRAPHY_USE_TENSORRT_RTX=1 " if runtime.name == "tensorrt-rtx" else "") + shlex.join(words)
+
+
+def trtexec_command(recipe: Recipe, folder: Path) -> str:
+    """Write the raw files that trtexec reads, in the types that the engine binds, and return its command."""
+    runtime, feeds = recipe.runtime, recipe.probe.case.feeds
+    words = ["tensorrt_rtx" if runtime.name == "tensorrt-rtx" else "trtexec", "--onnx=repro.onnx"]
+    words += trtexec_flags(recipe.settings) + [f"--staticPlugins={plugin}" for plugin in recipe.plugins]
+    shapes = {
+        f"--{bound}Shapes": {n: b[index] for n, b in recipe.profile.items()} for index, bound in enumerate(_BOUNDS)
+    }
+    shapes["--shapes"] = {
+        name: feeds[name].shape if feeds[name].ndim == len(bounds[0]) else tuple(feeds[name].reshape(-1).tolist())
+        for name, bounds in recipe.profile.items()
+    }
+    for flag, given in shapes.items():
+        if given:
+            words.append(f"{flag}={','.join(f'{_key(name)}:{shape_text(shape)}' for name, shape in given.items())}")
+    files = {name: f"input-{index}.bin" for index, name in enumerate(feeds) if feeds[name].dtype != object}
+    for name, file in files.items():
+        narrow = {"int64": "int32"} if runtime.narrows_int64 else {}
+        array = feeds[name].astype({"float64": "float32", **narrow}.get(feeds[name].dtype.name, feeds[name].dtype))
+        (folder / file).write_bytes(array.tobytes())
+    if files:
+        words.append(f"--loadInputs={','.join(f'{_key(name)}:{file}' for name, file in files.items())}")
+    return shlex.join([*words, "--dumpOutput", "--verbose"])
+
+
+def trtexec_flags(settings: Settings) -> list[str]:
+    switches = {
+        "--noTF32": not settings.tf32,
+        "--fp16": settings.fp16,
+        "--bf16": settings.bf16,
+        "--int8": settings.int8,
+    }
+    words = [flag for flag, on in switches.items() if on]
+    words += [] if settings.opt_level is None else [f"--builderOptimizationLevel={settings.opt_level}"]
+    # With no suffix, trtexec reads the size in MiB.
+    return words + ([] if settings.workspace is None else [f"--memPoolSize=workspace:{settings.workspace / 2**20:g}"])
+
+
+def _key(name: str) -> str:
+    return f"'{name}'" if ":" in name else name
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """Polygraphy stores arrays as .npy, which has neither bf16 nor objects."""
+    if array.dtype == object:
+        return array.astype(str)
+    return widen(array).astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array

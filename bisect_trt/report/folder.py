@@ -1,0 +1,103 @@
+"""The report folder: claim it without overwriting anything, save a report in it, and open it again."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import InputError
+from ..results import SCHEMA_VERSION, Diagnosis, Finding, NodeRef, Report, Row, Workaround
+from ..text import quoted
+
+DEFAULT_NAME = "bisect-trt-report"
+
+Record = TypeVar("Record")
+
+
+def claim_folder(wanted: Path | None) -> tuple[Path, bool]:
+    """A folder to write into, and whether it was made here."""
+    names = (Path(DEFAULT_NAME if number == 1 else f"{DEFAULT_NAME}-{number}") for number in itertools.count(1))
+    for folder in [wanted] if wanted else names:
+        try:
+            made = not (wanted and folder.is_dir() and not any(folder.iterdir()))
+            if made:
+                folder.mkdir(parents=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder, made
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"Cannot write to {quoted(str(folder))}: {error.strerror}. Choose another -o.") from error
+    raise InputError(f"{quoted(str(wanted))} already exists and is not an empty folder. Choose another -o.")
+
+
+def report_json(report: Report) -> str:
+    fields = dataclasses.asdict(dataclasses.replace(report, rows=[]))
+    del fields["rows"], fields["directory"]
+    return json.dumps(_finite({"schema_version": SCHEMA_VERSION, **fields}), indent=2)
+
+
+def save_report(report: Report) -> None:
+    rows = ",\n".join(_row_json(row) for row in report.rows)
+    (report.directory / "table.json").write_text(f"[\n{rows}\n]\n", encoding="utf-8")
+    (report.directory / "report.json").write_text(report_json(report) + "\n", encoding="utf-8")
+
+
+def load_report(directory: str | os.PathLike[str]) -> Report:
+    """Open a saved report. It needs no GPU, runtime or model."""
+    folder = Path(directory)
+    folder = folder.parent if folder.name == "report.json" and folder.is_file() else folder
+    name = quoted(str(folder))
+    try:
+        fields = json.loads((folder / "report.json").read_bytes())
+        if fields["schema_version"] > SCHEMA_VERSION:
+            raise InputError(f"The report in {name} was written by a later bisect-trt. Upgrade to open it.")
+        report = _record(Report, {**fields, "directory": folder})
+        report.findings = [_finding(item) for item in fields["findings"]]
+        report.diagnoses = [_record(Diagnosis, item) for item in fields["diagnoses"]]
+        report.workaround = fields["workaround"] and _record(Workaround, fields["workaround"])
+        report.rows = [_row(item) for item in json.loads((folder / "table.json").read_bytes())]
+    except OSError as error:
+        missing = Path(error.filename or "report.json").name
+        raise InputError(f"{name} holds no readable {missing}. Give the folder that a run wrote.") from error
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(f"The report in {name} is damaged ({error!r}). Copy it again, or run again.") from error
+    return report
+
+
+def _row_json(row: Row) -> str:
+    try:
+        return json.dumps(vars(row), allow_nan=False)
+    except ValueError:
+        return json.dumps(_finite(vars(row)))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those are written as the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(float(value)) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _record(kind: type[Record], fields: dict[str, Any]) -> Record:
+    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def _finding(fields: dict[str, Any]) -> Finding:
+    single = {name: fields[name] and _record(NodeRef, fields[name]) for name in ("cause", "symptom")}
+    several = {name: [_record(NodeRef, item) for item in fields[name]] for name in ("nodes", "also")}
+    return _record(Finding, fields | single | several)
+
+
+def _row(fields: dict[str, Any]) -> Row:
+    errors = {name: float(fields[name]) for name in ("local", "accumulated") if fields[name] is not None}
+    return _record(Row, fields | errors)

@@ -1,0 +1,117 @@
+"""report.md: the bug report, in the order of NVIDIA's issue template."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx
+from onnx import numpy_helper
+
+from ..compare.detail import describe
+from ..model.graph import Graph
+from ..model.save import to_model
+from ..model.values import widen
+from ..results import Finding
+from ..text import counted, printable, shape_text
+from .commands import Recipe
+
+_MOST_TEXT_LINES = 80
+_MOST_LOG_LINES = 40
+_LABELS = {
+    "backend": "Runtime",
+    "gpu": "NVIDIA GPU",
+    "compute_capability": "Compute capability",
+    "driver": "NVIDIA driver",
+    "driver_cuda": "CUDA (driver)",
+    "os": "Operating system",
+    "python": "Python",
+    "reference": "Reference",
+}
+
+
+def bug_report(
+    finding: Finding, recipe: Recipe, graph: Graph, environment: Mapping[str, str], commands: Sequence[str], log: str
+) -> str:
+    """`finding` is as the bundle may tell it, and `graph` is the repro as it was written."""
+    facts = {label: environment.get(key, "none found") for key, label in _LABELS.items()}
+    facts |= {key: value for key, value in environment.items() if key not in _LABELS}
+    model = to_model(graph, large_weights=False)
+    facts["Opset"] = ", ".join(f"{item.domain or 'ai.onnx'} {item.version}" for item in model.opset_import)
+    facts["Build flags"] = " ".join(recipe.settings.flags()) or "the defaults"
+    files = "`inputs.npz` has the inputs" + (", `expected.npz` ONNX Runtime's outputs" if recipe.expected else "")
+    parts = [
+        "## Description",
+        escaped(finding.summary),
+        *map(escaped, finding.notes),
+        f"The model has the same fault in {counted(len(finding.also), 'more place')}." if finding.also else "",
+        "The repro was run again from these files in a fresh process, and failed in the same way."
+        if finding.verified
+        else "**The repro has not been confirmed from these files.**",
+        fenced(finding.message) if finding.message else _worst_elements(recipe),
+        f"{escaped(environment['reference'])} runs the repro without error." if recipe.expected else "",
+        _table(("Runtime", "Result"), ((item["runtime"], item["result"]) for item in finding.retries)),
+        "## Environment",
+        _table(("Item", "Version"), facts.items()),
+        "## Relevant Files",
+        f"{files}, and `build.log` the verbose log. This is `repro.onnx`:",
+        fenced(_shortened(_as_text(model), _MOST_TEXT_LINES)),
+        "## Steps To Reproduce",
+        "In the unpacked folder, with numpy and the runtime installed. It exits with 1 while the fault is there:",
+        fenced("python repro.py", "sh"),
+        "With Polygraphy:",
+        fenced(commands[0], "sh"),
+        "With trtexec, which prints the outputs but does not compare them:"
+        if recipe.runtime.is_tensorrt
+        else "To try the same graph on TensorRT:",
+        fenced(commands[1], "sh"),
+        "The end of `build.log`:" if log.strip() else "",
+        fenced("\n".join(log.splitlines()[-_MOST_LOG_LINES:])) if log.strip() else "",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def escaped(text: str) -> str:
+    """Text that no Markdown renderer turns into markup, HTML, a link or a mention."""
+    text = re.sub(r"([\\`*\[\]|~$#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))", r"\\\1", printable(text))
+    for plain, entity in (("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("@", "@&#8203;"), ("://", ":&#8203;//")):
+        text = text.replace(plain, entity)
+    return text.replace("www.", "www&#8203;.")
+
+
+def fenced(text: str, language: str = "text") -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}{language}\n{printable(text, keep_lines=True)}\n{fence}"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(escaped, row))} |" for row in rows]
+    return "\n".join([f"| {' | '.join(headings)} |", "|" + " --- |" * len(headings), *lines]) if lines else ""
+
+
+def _worst_elements(recipe: Recipe) -> str:
+    probe = recipe.probe
+    if not probe.judgements:
+        return ""
+    name = probe.worst_output
+    worst = describe(name, recipe.expected[name], widen(probe.actual[name]), in_full=True).get("worst", [])
+    rows = ((f"{name}{item['index']}", f"{item['reference']:.7g}", f"{item['backend']:.7g}") for item in worst[:5])
+    return _table(("Element", "ONNX Runtime", recipe.runtime.title), rows)
+
+
+def _as_text(model: onnx.ModelProto) -> str:
+    """The model in ONNX's text format. Weights too large to read are shown as inputs."""
+    large = [
+        tensor for tensor in model.graph.initializer if tensor.data_location or numpy_helper.to_array(tensor).size > 16
+    ]
+    for tensor in large:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    comments = [f"# {tensor.name} is a weight of shape {shape_text(tensor.dims)}." for tensor in large]
+    for tensor in large:
+        model.graph.initializer.remove(tensor)
+    return "\n".join([*comments[:8], onnx.printer.to_text(model)])
+
+
+def _shortened(text: str, most: int) -> str:
+    lines = [line if len(line) <= 400 else line[:400] + " ..." for line in text.splitlines()]
+    return "\n".join(lines[:most] + ([f"... {len(lines) - most:,} more lines"] if len(lines) > most else []))

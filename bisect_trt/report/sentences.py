@@ -1,0 +1,108 @@
+"""Findings and verdicts in plain words."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from ..compare.formats import FP32
+from ..model.graph import Node
+from ..search.fault import Fault
+from ..search.oracle import Probe
+from ..text import counted, error_text, listing, printable, quoted, shape_text
+
+_BREAKS = {
+    "parse_error": "'s parser rejects",
+    "build_error": " cannot build",
+    "run_error": " fails while running",
+    "crash": " crashes on",
+    "timeout": " hangs on",
+}
+
+
+def node_text(node: Node) -> str:
+    return f"{node!r} inside {quoted(' > '.join(node.path))}" if node.path else repr(node)
+
+
+def fault_summary(fault: Fault, backend: str, why: str | None) -> str:
+    failure = fault.failure
+    if fault.cause is None:
+        what = _BREAKS[failure.kind] if failure.breaks else " gives wrong results for"
+        return f"{backend}{what} a group of {counted(len(fault.members), 'node')}, which was not narrowed to one."
+    cause = node_text(fault.cause)
+    if fault.blame != "backend":
+        effect = {"zero": "zeros", "nonfinite": "NaN or infinity"}.get(fault.kind, "wrong values")
+        where = f"{node_text(fault.symptom)} gives {effect}" if fault.symptom else f"the results turn to {effect}"
+        return f"The model {fault.blame}s fp16 at {cause}, so {where}."
+    if fault.shapes:
+        got, wanted = (shape_text([None if size < 0 else size for size in shape]) for shape in fault.shapes)
+        then = f", so it then fails on {node_text(fault.symptom)}" if fault.symptom else ", and then fails"
+        return f"{backend} gives {cause} the shape {got} instead of {wanted}{then}."
+    others = [node.name for node in fault.members if node.position != fault.cause.position]
+    company = f" together with {listing(others, most=4)}" if others else ""
+    if failure.breaks:
+        return f"{backend}{_BREAKS[failure.kind]} {cause}{company}: {_reason(failure.message)}"
+    return f"{backend} {_wrongness(fault.probe)} {cause}{company}{_measure(fault.probe)}{f', {why}' if why else ''}."
+
+
+def fault_notes(fault: Fault, backend: str) -> list[str]:
+    notes = list(fault.notes)
+    if fault.blame != "backend":
+        notes.append(
+            f"This is a limit of fp16, not a bug in {backend}: ONNX Runtime hides it where it computes in fp32. "
+            "Keep these nodes in fp32, or rescale their input; --workaround tries the first."
+        )
+    if fault.hidden:
+        notes.append("Marking every tensor as an output hides this fault, as it does faults of fusion.")
+    if fault.rate is not None:
+        notes.append(f"The fault comes and goes: it showed in {fault.rate:.0%} of the runs.")
+    if fault.probe.case.profile:
+        notes.append("The fault needs dynamic shapes, so the repro keeps its profile.")
+    if not fault.minimal:
+        notes.append("The repro is not minimal.")
+    return notes
+
+
+def agreement(probe: Probe, backend: str, amplified: bool) -> str:
+    assert probe.comparison is not None
+    found = max(probe.judgements.values(), key=lambda judgement: judgement.error)
+    start = f"{backend} agrees with ONNX Runtime"
+    if not found.error:
+        return f"{start}: the outputs are identical."
+    start += f": the outputs differ by {error_text(found.error)}"
+    if probe.comparison.judge.tolerance:
+        return f"{start}, within the tolerance given."
+    form = probe.comparison.coarsest
+    if amplified or not math.isfinite(found.allowed):
+        return f"{start}, but every node is right on its own, and the model magnifies {form.name} rounding."
+    if form is FP32:
+        return f"{start}, which is ordinary fp32 rounding."
+    return f"{start}, and ordinary {form.name} rounding accounts for about {error_text(found.typical)}."
+
+
+def _wrongness(probe: Probe) -> str:
+    assert probe.failure is not None
+    verbs = {"zero": "gives zeros at", "nonfinite": "gives NaN or infinity at", "shape": "gives the wrong shape at"}
+    return verbs.get(probe.failure.kind, "computes wrong values at")
+
+
+def _measure(probe: Probe) -> str:
+    assert probe.comparison is not None and probe.failure is not None
+    name = probe.worst_output
+    found = probe.judgements[name]
+    if probe.failure.kind == "shape":
+        return (
+            f": {shape_text(probe.actual[name].shape)} instead of {shape_text(probe.comparison.expected[name].shape)}"
+        )
+    if probe.failure.kind != "mismatch" or not math.isfinite(found.error):
+        return ""
+    if probe.comparison.judge.tolerance:
+        return f": off by {error_text(found.error)}, beyond the tolerance given"
+    limit = f" where rounding allows {error_text(found.allowed)}" if 0 < found.allowed < found.error else ""
+    return f": off by {error_text(found.error)}{limit}"
+
+
+def _reason(message: str) -> str:
+    """The start of a runtime's message, without its source locations."""
+    text = " ".join(re.sub(r"\[\w+\.cpp[^\]]*\]| In \w+ at \S+:\d+", "", message).split())
+    return printable(text if len(text) <= 240 else text[:237] + "...")

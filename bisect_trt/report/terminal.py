@@ -1,0 +1,196 @@
+"""The progress line and the result, on a terminal or a pipe. Nothing from a model is ever read as markup."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from ..results import Finding, Report, Row, Workaround
+from ..text import counted, error_text, listing, printable, shape_text
+
+STATUS_STYLES = {
+    "cause": "bold red",
+    "symptom": "bold magenta",
+    "involved": "red",
+    "suspect": "yellow",
+    "overflow": "yellow",
+    "underflow": "yellow",
+    "inherited": "cyan",
+    "ok": "green",
+    "unchecked": "dim",
+}
+_VERDICT_STYLES = {"agree": "bold green", "fault": "bold red", "inconclusive": "bold yellow"}
+_HEADINGS = ("node", "operator", "shape", "local", "accum.", "zeros", "NaN", "status")
+_MOST_ROWS = 20
+_CONTEXT = 3
+
+
+def make_console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+@contextlib.contextmanager
+def progress_line(console: Console) -> Iterator[Callable[[str, int], None]]:
+    """A spinner on a terminal, and one line for each phase elsewhere."""
+    started, spinner = time.monotonic(), Spinner("dots")
+    state = ["Starting", 0]
+
+    def line() -> str:
+        return f"[{time.monotonic() - started:3.0f} s, {counted(int(state[1]), 'build')}] {state[0]}"
+
+    def render() -> Spinner:
+        spinner.update(text=Text(line(), no_wrap=True, overflow="ellipsis"))
+        return spinner
+
+    def update(phase: str, builds: int) -> None:
+        changed = phase != state[0]
+        state[:] = phase, builds
+        if changed and not console.is_interactive:
+            console.print(line(), soft_wrap=True)
+
+    live = Live(console=console, get_renderable=render, transient=True, redirect_stdout=False, redirect_stderr=False)
+    with live if console.is_interactive else contextlib.nullcontext():
+        yield update
+
+
+def cells(row: Row) -> tuple[str, ...]:
+    """A row's texts, in the table's order."""
+    shares = (
+        "-" if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}" for share in (row.zeros, row.nonfinite)
+    )
+    errors = error_text(row.local), error_text(row.accumulated)
+    return printable(row.name), printable(row.op_type), shape_text(row.shape), *errors, *shares, printable(row.status)
+
+
+def print_report(report: Report, console: Console, every_row: bool = False) -> None:
+    label = report.verdict.upper()
+    console.print(
+        Text.assemble((f"{label}: ", _VERDICT_STYLES.get(report.verdict, "")), printable(report.summary, True))
+    )
+    if report.rows:
+        console.print()
+        _print_table(report.rows, range(len(report.rows)) if every_row else _chosen(report.rows), console)
+    for number, finding in enumerate(report.findings, 1):
+        _print_finding(report, number, finding, console)
+    for diagnosis in report.diagnoses:
+        console.print(Text(f"\nDiagnosis: {printable(diagnosis.kind)}", "bold"))
+        repeated = diagnosis.evidence in report.summary
+        _print_indented(console, *([] if repeated else [diagnosis.evidence]), diagnosis.fix)
+    if report.workaround:
+        _print_workaround(report, report.workaround, console)
+    console.print()
+    for notice in (*report.notices[:10], *(f"The backend warned: {warning}" for warning in report.warnings[:3])):
+        console.print(Text.assemble(("Note: ", "yellow"), printable(notice)))
+    if report.backend:
+        facts = (
+            f"{report.backend} against {report.reference}: {counted(report.probes, 'build')}, {report.seconds:.1f} s."
+        )
+        console.print(Text(printable(facts), "dim"))
+    if not every_row:
+        console.print(f"Full report: bisect-trt view {printable(shlex.quote(str(report.directory)))}", soft_wrap=True)
+
+
+def _chosen(rows: Sequence[Row]) -> Sequence[int]:
+    """The rows around each culprit or, in a healthy model, those with the largest errors."""
+    if len(rows) <= _MOST_ROWS // 2:
+        return range(len(rows))
+    marked = [index for index, row in enumerate(rows) if row.status in ("cause", "symptom", "involved")][:6]
+    if marked:
+        return sorted(
+            {near for index in marked for near in range(index - _CONTEXT, index + _CONTEXT + 1)} & {*range(len(rows))}
+        )
+    if len(rows) <= _MOST_ROWS:
+        return range(len(rows))
+    worst = sorted(range(len(rows)), key=lambda index: -(rows[index].local or 0))[: _MOST_ROWS // 2 - 2]
+    return sorted({0, *worst, len(rows) - 1})
+
+
+def _print_table(rows: Sequence[Row], shown: Sequence[int], console: Console) -> None:
+    """Lines are padded here rather than by rich's table, which takes many seconds over thousands of rows."""
+    texts = {index: cells(rows[index]) for index in shown}
+    widths = [max(map(len, column)) for column in zip(_HEADINGS, *texts.values(), strict=True)]
+    while sum(widths) + len(widths) - 1 > console.width and max(widths[:3]) > 8:
+        widths[max((0, 1, 2), key=lambda column: widths[column] * (0.7 if column == 0 else 1))] -= 1
+    gap = "  " if sum(widths) + 2 * len(widths) - 2 <= console.width else " "
+
+    def line(row: Sequence[str]) -> str:
+        fitted = [
+            _clipped(text, width, column == 0) for column, (text, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        return gap.join(
+            text.rjust(widths[at]) if 3 <= at <= 6 else text.ljust(widths[at]) for at, text in enumerate(fitted)
+        ).rstrip()
+
+    lines, following = [Text(line(_HEADINGS), "bold")], 0
+    for index in (*shown, len(rows)):
+        if index > following:
+            lines.append(Text(f"... {counted(index - following, 'node')}", "dim"))
+        if index < len(rows):
+            status = rows[index].status
+            text = Text(line(texts[index]), "bold" if status == "cause" else "")
+            text.stylize(STATUS_STYLES.get(status, ""), -len(texts[index][-1]))
+            lines.append(text)
+        following = index + 1
+    for text in lines:
+        console.print(text, soft_wrap=True)
+
+
+def _clipped(text: str, width: int, keep_end: bool) -> str:
+    """Node names are paths, which differ at the end."""
+    if len(text) <= width:
+        return text
+    return ".." + text[2 - width :] if keep_end else text[: width - 2] + ".."
+
+
+def _print_finding(report: Report, number: int, finding: Finding, console: Console) -> None:
+    several = len(report.findings) > 1
+    state = "verified" if finding.verified else "NOT verified"
+    title = f"Finding {number}" if several else "Repro"
+    path = printable(str(report.directory / finding.repro))
+    console.print(
+        Text.assemble((f"\n{title}: ", "bold"), f"{path} ({counted(len(finding.nodes), 'node')}, {state})"),
+        soft_wrap=True,
+    )
+    also = [f"The same fault is in {listing(' > '.join([*node.path, node.name]) for node in finding.also)}."]
+    _print_indented(console, *([finding.summary] if several else []), *(also if finding.also else []), *finding.notes)
+    if finding.retries:
+        table = Table("interpreter", "runtime", "result", box=None, padding=(0, 0, 0, 2))
+        for retry in finding.retries:
+            table.add_row(*(Text(printable(retry[key]), overflow="fold") for key in ("python", "runtime", "result")))
+        console.print(table)
+    if finding.zip:
+        console.print(f"  To attach: {printable(str(report.directory / finding.zip))}", soft_wrap=True)
+
+
+def _print_workaround(report: Report, workaround: Workaround, console: Console) -> None:
+    if not workaround.verified:
+        console.print(Text("\nNo workaround was found. Tried:", "bold"))
+        _print_indented(console, *workaround.tried)
+        return
+    what = [str(report.directory / workaround.model)] if workaround.model else ["the model as it is"]
+    what += ["built with", *workaround.flags] if workaround.flags else []
+    console.print(Text.assemble(("\nWorkaround: ", "bold"), printable(" ".join(what)), " (verified)"), soft_wrap=True)
+    _print_indented(console, *workaround.changes, latency_text(workaround))
+
+
+def latency_text(workaround: Workaround) -> str:
+    if workaround.latency_ms is None:
+        return "Its latency was not measured."
+    before = workaround.original_latency_ms
+    return f"One inference takes {workaround.latency_ms:.3g} ms" + (
+        "; the original does not run." if before is None else f", against {before:.3g} ms before."
+    )
+
+
+def _print_indented(console: Console, *paragraphs: str) -> None:
+    for paragraph in filter(None, paragraphs):
+        for line in Text(printable(paragraph)).wrap(console, console.width - 2):
+            console.print(f"  {line.plain.rstrip()}", soft_wrap=True)

@@ -1,0 +1,55 @@
+"""Turn what the search found into the report's verdict, summary and table."""
+
+from __future__ import annotations
+
+from ..results import Report, Status
+from ..search.investigation import Investigation
+from ..text import counted
+from .sentences import agreement
+
+
+def conclude(report: Report, investigation: Investigation, build_only: bool, stopped: str | None) -> None:
+    """`stopped` says why the search ended early, if it did."""
+    _mark_rows(investigation)
+    report.rows = list(investigation.rows.values())
+    title, doubt = investigation.oracle.backend.runtime.title, investigation.doubt
+    if stopped:
+        doubt = f"{stopped} before the whole model was checked."
+    if report.findings or report.diagnoses:
+        report.verdict = "fault"
+        report.summary = report.findings[0].summary if report.findings else report.diagnoses[0].evidence
+        if len(report.findings) > 1:
+            report.summary += f" There {'is' if len(report.findings) == 2 else 'are'} {counted(len(report.findings) - 1, 'more finding')}."
+        if doubt:
+            report.notices.append(f"There may be more faults. {doubt}")
+    elif doubt:
+        report.summary = doubt
+    elif build_only:
+        report.verdict, report.summary = "agree", f"{title} builds the model. It was not run."
+    elif investigation.checked is None:
+        report.summary = (
+            f"{title} builds the model, but there is no GPU to run it on, so its results are unchecked. "
+            "Run this on a machine with one, or pass --build-only."
+        )
+    else:
+        report.verdict, report.summary = "agree", agreement(investigation.checked, title, investigation.amplified)
+
+
+def _mark_rows(investigation: Investigation) -> None:
+    rows = {node.position[0]: row for node, row in investigation.rows.items()}
+    by_name = {row.name: row for row in rows.values()}
+    for fault in reversed(investigation.faults):
+        involved = fault.members if fault.cause else []
+        marks: list[tuple[Status, list]] = [
+            ("involved", involved),
+            ("symptom", [fault.symptom]),
+            ("cause", [fault.cause]),
+        ]
+        for status, nodes in marks:
+            for row in (rows.get(node.position[0]) for node in nodes if node):
+                if row is not None and row.status != "cause":
+                    row.status, row.kind = status, fault.kind
+        for other in fault.also:
+            row = by_name.get([*other.path, other.name][0])
+            if row is not None:
+                row.status, row.kind = "cause", fault.kind

@@ -1,0 +1,1 @@
+"""Remedies for findings, each verified on the whole model before it is offered."""

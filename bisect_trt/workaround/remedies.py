@@ -1,0 +1,130 @@
+"""The remedies for a fault, cheapest first. Each rewrites named nodes, so it fits the repro and the model alike."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ..model.graph import Graph, Node
+from ..runtime.backend import Runtime
+from ..search.fault import Fault, principals
+from ..search.recording import Recording
+from ..settings import Settings
+from ..text import listing
+from . import equivalents, rewrites
+
+Rewrite = Callable[[Graph, list[Node], Recording], Graph | None]
+
+_MOST_SINGLE_OUTPUTS = 4
+_MOST_OPSETS = 3
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """`rewrite` returns None where it does not apply. `nodes` are the top-level positions that it works on."""
+
+    description: str
+    nodes: frozenset[int] = frozenset()
+    rewrite: Rewrite | None = None
+    adjust: Callable[[Settings], Settings] = lambda settings: settings
+
+    def apply(self, graph: Graph, recording: Recording) -> Graph | None:
+        if self.rewrite is None:
+            return graph
+        return self.rewrite(graph, [node for node in graph.nodes if node.position[0] in self.nodes], recording)
+
+
+def remedies(fault: Fault, graph: Graph, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
+    assert fault.cause is not None
+    group = principals(fault.cut.graph.nodes)
+    places = [group, *(twin for twin in fault.twins if len(twin) == len(group))]
+    everything = [node for nodes in (group, *fault.twins) for node in nodes]
+    if fault.blame != "backend":
+        yield from _wider_types(fault, graph, settings, runtime)
+    else:
+        if len(group) > 1 and not fault.shapes:
+            yield from _barriers(fault, places)
+        yield from _equivalents(graph, everything, [node.name for node in group])
+        if settings.fp16 or settings.bf16 or any(a.dtype.itemsize == 2 for a in fault.cut.feeds.values()):
+            yield _in_fp32(everything, settings, runtime, constrain=bool(runtime.precision_flags))
+    if fault.kind != "parse_error":
+        yield from _flags(fault, settings, runtime)
+
+
+def _positions(nodes: list[Node]) -> frozenset[int]:
+    return frozenset(node.position[0] for node in nodes)
+
+
+def _barriers(fault: Fault, places: list[list[Node]]) -> Iterator[Remedy]:
+    """A tensor that is an output cannot be fused away."""
+    group = places[0]
+    inner = [
+        index for index, node in enumerate(group) if any(name in fault.cut.graph.consumers for name in node.outputs)
+    ]
+    choices = [[index] for index in inner[:_MOST_SINGLE_OUTPUTS]] + [inner, list(range(len(group)))]
+    for chosen in dict.fromkeys(map(tuple, filter(None, choices))):
+        nodes = [place[index] for place in places for index in chosen]
+        names = listing(node.name for node in nodes)
+        yield Remedy(
+            f"Made the result of {names} an extra output, which stops the fusion.", _positions(nodes), rewrites.expose
+        )
+
+
+def _equivalents(graph: Graph, nodes: list[Node], names: list[str]) -> Iterator[Remedy]:
+    where, positions = listing(names), _positions(nodes)
+    yield Remedy(f"Spelt out the default attributes of {where}.", positions, equivalents.spell_defaults)
+    yield Remedy(f"Inlined the local functions around {where}.", positions, equivalents.inline_functions)
+    yield Remedy(
+        f"Replaced ceil_mode and auto_pad in {where} with explicit padding.", positions, equivalents.pad_explicitly
+    )
+    for opset in equivalents.other_opsets(graph, nodes)[:_MOST_OPSETS]:
+        yield Remedy(f"Converted the model to opset {opset}.", positions, equivalents.to_opset(opset))
+    yield Remedy(f"Folded the constants and static shapes that lead to {where}.", positions, rewrites.fold_constants)
+    yield Remedy(
+        f"Expanded {where} into the operators of its ONNX function body.", positions, equivalents.expand_bodies
+    )
+
+
+def _wider_types(fault: Fault, graph: Graph, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
+    """Ever larger sets of nodes in fp32, starting from those that hold a value out of fp16's range."""
+    causes = [
+        node for node in graph.nodes if node.position[0] in _positions([fault.cause, *(t[0] for t in fault.twins)])
+    ]  # type: ignore[list-item]
+    nodes = causes
+    for _ in range(len(fault.cut.graph.nodes) + 2):
+        yield _in_fp32(nodes, settings, runtime, constrain=False)
+        if runtime.precision_flags and runtime.is_tensorrt:
+            yield _in_fp32(nodes, settings, runtime, constrain=True)
+        grown = graph.ordered(
+            {*nodes, *(user for node in nodes for name in node.outputs for user in graph.consumers.get(name, ()))}
+        )
+        if len(grown) == len(nodes):
+            return
+        nodes = grown
+
+
+def _in_fp32(nodes: list[Node], settings: Settings, runtime: Runtime, constrain: bool) -> Remedy:
+    """A weakly typed builder may ignore casts, and then has to be told about each layer as well."""
+    names = tuple(node.name for node in nodes)
+    told = constrain or ((settings.fp16 or settings.bf16) and not runtime.precision_flags)
+    how = "casts and precision constraints" if constrain else "explicit casts"
+    return Remedy(
+        f"Kept {listing(names)} in fp32 with {how}.",
+        _positions(nodes),
+        rewrites.compute_in_fp32,
+        lambda old: dataclasses.replace(old, fp32_nodes=(*old.fp32_nodes, *names) if told else old.fp32_nodes),
+    )
+
+
+def _flags(fault: Fault, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
+    def flag(description: str, **changes: object) -> Remedy:
+        return Remedy(description, adjust=lambda old: dataclasses.replace(old, **changes))  # type: ignore[arg-type]
+
+    if settings.tf32 and runtime.name != "ort:cpu" and not fault.failure.breaks:
+        yield flag("Turned TF32 off.", tf32=False)
+    if fault.blame == "backend":
+        for level in reversed(range(min(3, 3 if settings.opt_level is None else settings.opt_level))):
+            yield flag(f"Lowered the optimisation level to {level}.", opt_level=level)
+    if settings.fp16 or settings.bf16:
+        yield flag("Built without fp16 and bf16.", fp16=False, bf16=False)

@@ -1,0 +1,186 @@
+"""Try remedies on each repro, then the winners together on the whole model."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx
+
+from ..clock import OutOfTime
+from ..compare.comparison import worst
+from ..compare.formats import Precision
+from ..compare.ranges import range_problem
+from ..model.case import Case
+from ..model.save import save_model, to_model
+from ..report.commands import trtexec_flags
+from ..results import Workaround
+from ..runtime.backend import Job
+from ..runtime.kernels import CannotRun
+from ..search.fault import Fault
+from ..search.investigation import Investigation
+from ..search.oracle import Oracle, Probe
+from ..settings import Settings
+from .remedies import Remedy, remedies
+
+_MOST_WHOLE_BUILDS = 6
+_TIMED = Job(runs=200, timing=True)
+
+
+def find_workaround(oracle: Oracle, investigation: Investigation, directory: Path) -> Workaround:
+    search = _Search(oracle, investigation)
+    try:
+        return search.run(directory)
+    except (OutOfTime, KeyboardInterrupt):
+        oracle.backend.abandon()
+        return Workaround(False, tried=[*search.tried, "The search for a workaround was stopped early."])
+
+
+class _Search:
+    def __init__(self, oracle: Oracle, investigation: Investigation) -> None:
+        self.tried: list[str] = []
+        self._oracle = oracle
+        self._investigation = investigation
+        self._recording = investigation.recording
+
+    def run(self, directory: Path) -> Workaround:
+        faults, backend = self._investigation.faults, self._oracle.backend
+        if any(fault.cause is None for fault in faults):
+            return Workaround(False, tried=["Nothing, since a finding was not narrowed to its nodes."])
+        if self._recording.foreign:
+            return Workaround(False, tried=["Nothing, since the reference cannot check all of this model's nodes."])
+        queues = [self._working(fault) for fault in faults]
+        chosen = [next(queue, None) for queue in queues]
+        for attempt in range(_MOST_WHOLE_BUILDS):
+            winners = [remedy for remedy in chosen if remedy is not None]
+            if len(winners) < len(faults):
+                break
+            self._oracle.report("Trying the workaround on the whole model")
+            result = self._on_whole_model(winners)
+            if isinstance(result, str):
+                self.tried.append(
+                    f"{' '.join(dict.fromkeys(r.description for r in winners))} On the whole model: {result}"
+                )
+            elif not backend.runtime.can_run:
+                self.tried.append(
+                    f"{' '.join(r.description for r in winners)} It builds, but needs a GPU to be verified."
+                )
+                break
+            else:
+                return self._offer(winners, *result, directory)
+            # Which remedy fell short is not known, so each finding moves on to its next in turn.
+            turns = [(attempt + step) % len(faults) for step in range(len(faults))]
+            index, remedy = next(((i, remedy) for i in turns if (remedy := next(queues[i], None))), (0, None))
+            chosen[index] = remedy
+        return Workaround(False, tried=self.tried or ["Nothing, since no remedy applies to these nodes."])
+
+    def _working(self, fault: Fault) -> Iterator[Remedy]:
+        """The remedies that cure the repro, lazily, since each costs a build."""
+        oracle = self._oracle
+        cut = fault.cut
+        if fault.blame != "backend" or fault.cause is None or fault.cause.path:
+            # A cure for lost range reaches past the symptom, and one inside a body has to go through its container.
+            top = [
+                node
+                for node in self._recording.graph.nodes
+                if node.position[0] in {n.position[0] for n in cut.graph.nodes}
+            ]
+            cut = oracle.cutter(self._recording).cut(top)
+            fault = dataclasses.replace(fault, cut=cut)
+        for remedy in remedies(fault, self._recording.graph, oracle.settings, oracle.backend.runtime):
+            changed = self._applied([remedy], cut)
+            if changed is None or (changed[0].graph is cut.graph and changed[1] == oracle.settings):
+                continue
+            oracle.report(f"Trying a remedy: {remedy.description}")
+            problem = self._problem(cut, *changed, fault.tries)
+            if isinstance(problem, str):
+                self.tried.append(f"{remedy.description} On the repro: {problem}")
+            else:
+                yield remedy
+
+    def _applied(self, chosen: Sequence[Remedy], case: Case) -> tuple[Case, Settings] | None:
+        graph, settings = case.graph, self._oracle.settings
+        for remedy in {remedy.description: remedy for remedy in chosen}.values():
+            rewritten = remedy.apply(graph, self._recording)
+            if rewritten is None:
+                return None
+            graph, settings = rewritten, remedy.adjust(settings)
+        return (case if graph is case.graph else Case(graph, case.feeds, case.profile)), settings
+
+    def _on_whole_model(self, winners: list[Remedy]) -> tuple[Case, Settings, Probe] | str:
+        changed = self._applied(winners, self._recording.case)
+        if changed is None:
+            return "it does not apply."
+        tries = max(fault.tries for fault in self._investigation.faults)
+        result = self._problem(self._recording.case, *changed, tries, whole=True)
+        return result if isinstance(result, str) else (*changed, result)
+
+    def _problem(self, original: Case, case: Case, settings: Settings, tries: int, whole: bool = False) -> Probe | str:
+        """Why a changed case is no cure, or else its probe. It is always judged against the original's reference."""
+        oracle = self._oracle.with_settings(settings)
+        if case is not original and (reason := self._difference(original, case)):
+            return reason
+        # A backend that happens to skip a cast is no cure: the casts must hold where every one is obeyed.
+        if case is not original and not settings.fp32_nodes and self._leaves_range(case):
+            return "a value still leaves the range of fp16."
+        comparison = oracle.judge.compare(original)
+        for _ in range(tries):
+            outcome = oracle.backend.run(case, settings, _TIMED if whole else Job(cache=True))
+            probe = oracle.assess(case, outcome, comparison)
+            if not probe.passed:
+                return probe.doubt or f"it still fails ({probe.failure.kind if probe.failure else ''})."
+        return (whole and self._unchanged_error(probe)) or probe
+
+    def _difference(self, original: Case, case: Case) -> str | None:
+        judge = dataclasses.replace(self._oracle.judge, precision=Precision(), tolerance=None)
+        try:
+            if case.graph.weight_bytes < 2**30:
+                onnx.checker.check_model(to_model(case.graph))
+            rewritten = judge.compare(case).expected
+        except (CannotRun, onnx.checker.ValidationError):
+            return "the rewritten model is not valid."
+        return "it changes the model's results." if worst(judge.compare(original).rate(rewritten)) > 1 else None
+
+    def _leaves_range(self, case: Case) -> bool:
+        if all(fault.blame == "backend" for fault in self._investigation.faults):
+            return False
+        strict = dataclasses.replace(self._oracle.judge, precision=Precision(tf32=True))
+        return range_problem(strict.compare(case)) is not None
+
+    def _unchanged_error(self, probe: Probe) -> str | None:
+        """A fault can be small enough to sit inside the whole model's envelope. Then the error must at least fall."""
+        before = self._investigation.whole
+        if before is None or before.failure is not None or not before.judgements:
+            return None
+        errors = [max(found.error for found in item.judgements.values()) for item in (before, probe)]
+        return "the outputs are as far off as before." if errors[1] > errors[0] / 2 else None
+
+    def _offer(
+        self, winners: list[Remedy], case: Case, settings: Settings, probe: Probe, directory: Path
+    ) -> Workaround:
+        oracle, backend = self._oracle, self._oracle.backend
+        workaround = Workaround(True, changes=list(dict.fromkeys(r.description for r in winners)), tried=self.tried)
+        converted = backend.converts(settings)
+        if case is not self._recording.case or converted:
+            workaround.model = "workaround.onnx"
+            save_model(backend.as_built(case.graph, settings), directory / workaround.model)
+        if converted:
+            settings = dataclasses.replace(settings, fp16=False, bf16=False, fp32_nodes=())
+        workaround.flags = trtexec_flags(settings) if backend.runtime.is_tensorrt else settings.flags()
+        if settings.fp32_nodes:
+            layers = ",".join(f"{name}:fp32" for name in settings.fp32_nodes)
+            words = ["--precisionConstraints=obey", f"--layerPrecisions={layers}", f"--layerOutputTypes={layers}"]
+            workaround.flags += map(shlex.quote, words)
+        workaround.latency_ms = _milliseconds(probe.outcome.latency)
+        whole = self._investigation.whole
+        if whole is not None and whole.outcome.status == "ran":
+            oracle.report("Timing the original model")
+            timed = backend.run(whole.case, oracle.settings, dataclasses.replace(_TIMED, reuse=True), "confirm")
+            workaround.original_latency_ms = _milliseconds(timed.latency)
+        return workaround
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 4)
