@@ -1,0 +1,45 @@
+"""The lines above and below the panes."""
+
+from __future__ import annotations
+
+from rich.text import Text
+
+from ...results import Report
+from ...text import counted, printable
+
+_VERDICT_COLOURS = {"agree": "green", "fault": "red", "inconclusive": "yellow"}
+_HINTS = {
+    "]": "suspect",
+    "p": "producer",
+    "c": "consumer",
+    "/": "search",
+    "f": "filter",
+    "s": "sort",
+    "Enter": "detail",
+    "v": "findings",
+    "?": "keys",
+    "q": "quit",
+}
+_FIRST_TO_GO = ("c", "p", "f", "s", "Enter", "/", "]", "v")
+
+
+def verdict_line(report: Report) -> Text:
+    label = f" {printable(report.verdict.upper())} ", f"bold reverse {_VERDICT_COLOURS.get(report.verdict, '')}"
+    count = f"{counted(len(report.findings), 'finding')}. " if len(report.findings) > 1 else ""
+    return Text.assemble(label, " ", (count, "bold"), printable(report.summary))
+
+
+def key_hints(width: int) -> Text:
+    """As many of the main keys as fit."""
+    for dropped in range(len(_FIRST_TO_GO) + 1):
+        keys = (key for key in _HINTS if key not in _FIRST_TO_GO[:dropped])
+        line = Text("  ").join(Text.assemble((key, "bold cyan"), " ", _HINTS[key]) for key in keys)
+        if len(line) < width:
+            break
+    return line
+
+
+def prompt_line(name: str, query: str, width: int) -> Text:
+    examples = "" if query else " words, op:Conv, status:suspect, local>1e-3"
+    visible = query[-max(1, width - len(name) - 4) :]
+    return Text.assemble((f"{name}: ", "bold cyan"), visible, (" ", "reverse"), (examples, "dim"))

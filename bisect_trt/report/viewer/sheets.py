@@ -1,0 +1,102 @@
+"""The two sheets that cover the table: the findings in full, and the keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+from collections.abc import Callable
+from typing import ClassVar
+
+from rich.console import Console
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.screen import ModalScreen
+from textual.widgets import Static
+
+from ...results import Report
+from ...text import printable
+from ..terminal import print_report
+
+_HELP = {
+    "Move": {
+        "↑ ↓ j k": "one row; also PgUp, PgDn, Home, End and the mouse",
+        "] [": "the next or the previous suspect",
+        "x": "the culprit",
+        "p c": "a producer or a consumer, the one with the largest error first",
+        "a": "another of those producers or consumers",
+        "b": "back to where the last jump began",
+    },
+    "Find": {
+        "/ n N": "search; the next or the previous match",
+        "f o": "filter; only the suspects",
+        "s S r": "sort by the next or the previous column; reverse",
+        "Esc": "drop the search and the filters",
+        "queries": "words, op:Conv, status:ok, local>1e-3, accum<1, zeros>90%, nan>0",
+    },
+    "Read": {
+        "Enter Tab": "enlarge the detail pane; move into it to scroll",
+        "v ? q": "the findings in full; these keys; quit",
+    },
+    "Columns": {
+        "local": "the relative error that this node adds",
+        "accum.": "the relative error of its output, with what it inherits",
+        "zeros NaN": "shares of the backend's elements that are zero, or not finite",
+    },
+}
+
+
+class Sheet(ModalScreen[None]):
+    """`write` gives the text for a width."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,v,question_mark,enter", "dismiss")]
+
+    def __init__(self, title: str, write: Callable[[int], Text]) -> None:
+        super().__init__()
+        self._heading, self._write = title, write
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll() as frame:
+            frame.border_title, frame.border_subtitle = self._heading, "Esc closes"
+            yield Static(markup=False)
+
+    def on_resize(self) -> None:
+        # The border, the padding and the scroll bar take five columns.
+        self.query_one(Static).update(self._write(max(20, self.size.width - 5)))
+
+
+def help_text(width: int) -> Text:
+    lines = []
+    for title, entries in _HELP.items():
+        lines.append(Text(title, "bold"))
+        lines += (Text.assemble((f"{keys:<10}", "cyan"), meaning) for keys, meaning in entries.items())
+    return Text("\n").join(lines)
+
+
+def findings_text(report: Report, width: int) -> Text:
+    """What the run printed, followed by what it left out for want of room."""
+    printed = io.StringIO()
+    console = Console(
+        file=printed,
+        width=width,
+        force_terminal=True,
+        color_system="standard",
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
+    print_report(dataclasses.replace(report, rows=[], notices=[], warnings=[]), console, every_row=True)
+    sections = {
+        f"The backend's words for finding {number}": (finding.log_tail or finding.message).splitlines()
+        for number, finding in enumerate(report.findings, 1)
+    }
+    facts = {"model": report.model, "inputs": report.sample, "flags": " ".join(report.flags), **report.environment}
+    sections["Notes"], sections["The backend's warnings"] = report.notices, report.warnings
+    sections["Environment"] = [f"{name}: {value}" for name, value in facts.items() if value]
+    text = Text.from_ansi(printed.getvalue().rstrip())
+    for title, lines in sections.items():
+        if lines:
+            text.append(f"\n\n{title}", "bold")
+            text.append("".join(f"\n  {printable(line)}" for line in lines))
+    return text
