@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import io
+import logging
 import os
 import signal
 import sys
@@ -20,6 +21,8 @@ from .settings import BACKENDS
 from .text import printable
 from .version import VERSION
 
+_DESCRIPTION = """Find the first node that TensorRT gets wrong in an ONNX model, say why,
+and write a small verified repro."""
 _EPILOG = """other commands:
   bisect-trt view DIR    browse a saved report
   bisect-trt doctor      check the installation
@@ -35,6 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if os.environ.get("BISECT_TRT_DEBUG"):
+        logging.getLogger("bisect_trt").addHandler(logging.StreamHandler())
+        logging.getLogger("bisect_trt").setLevel(logging.DEBUG)
     commands = {"view": _view, "doctor": _doctor}
     try:
         return commands[words[0]](words[1:]) if words and words[0] in commands else _bisect(words)
@@ -101,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "bisect-trt",
         usage="bisect-trt MODEL [--input DATA]... [-o DIR] [options]",
-        description="Find the first node that TensorRT gets wrong in an ONNX model, say why,\nand write a small verified repro.",
+        description=_DESCRIPTION,
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -123,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
         "--backend",
         choices=BACKENDS,
         metavar="NAME",
-        help=f"the side under test: {', '.join(BACKENDS)} (default: the first of these two TensorRTs that is installed)",
+        help=f"the side under test: {', '.join(BACKENDS)} (default: tensorrt, else tensorrt-rtx)",
     )
     add("--python", metavar="PATH", help="run the backend in this interpreter")
     add(

@@ -90,7 +90,7 @@ class Run:
         folder = self._scratch / f"backend-{len(self._backends)}"
         folder.mkdir()
         plugins = [str(Path(path).resolve()) for path in options.plugins]
-        backend = Backend(name, folder, self._clock, python and str(python), plugins, options.timeout, options.tf32)
+        backend = Backend(name, folder, self._clock, str(python) if python else None, plugins, options.timeout, options.tf32)
         self._backends.append(backend)
         return backend
 
@@ -157,7 +157,7 @@ class Run:
         if reference.kernels.borrowed:
             borrowed = listing(sorted(reference.kernels.borrowed))
             report.notices.append(f"ONNX Runtime has no kernel for {borrowed} here, so ONNX's own reference ran those.")
-        conclude(report, investigation, options.build_only, stopped and _stopped(stopped))
+        conclude(report, investigation, options.build_only, _stopped(stopped) if stopped else None)
         if options.workaround and investigation.faults and stopped is None:
             report.workaround = find_workaround(oracle, investigation, report.directory)
 

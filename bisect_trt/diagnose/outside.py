@@ -100,7 +100,7 @@ class Outside:
         return [
             Diagnosis(
                 "export",
-                f"The export is at fault: ONNX Runtime already differs from the training framework, {_how(judgements)}.",
+                f"The export is at fault: ONNX Runtime already differs from the framework, {_how(judgements)}.",
                 "Export in eval mode, heed the exporter's tracing warnings, and check that both got the same input.",
             )
         ]

@@ -77,7 +77,8 @@ class Bundler:
         save_model(graph, folder / "repro.onnx")
         write_npz(folder / "inputs.npz", case.feeds)
 
-        clause, notes, verified, retries = None, [], None, []
+        notes: list[str] = []
+        clause, verified, retries = None, None, []
         try:
             if not self.stopped:
                 self._oracle.report(f"Verifying finding {number} in a fresh process")

@@ -55,7 +55,7 @@ class Recipe:
 
 def write_script(recipe: Recipe, folder: Path) -> None:
     name, settings = recipe.runtime.name, recipe.settings
-    config = {
+    config: dict[str, object] = {
         "module": name.replace("-", "_") if recipe.runtime.is_tensorrt else "onnxruntime",
         "builder_flags": {"TF32": settings.tf32, "FP16": settings.fp16, "BF16": settings.bf16, "INT8": settings.int8},
         "opt_level": settings.opt_level,

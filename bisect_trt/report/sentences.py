@@ -77,7 +77,7 @@ def agreement(probe: Probe, backend: str, amplified: bool) -> str:
         return f"{start}, but every node is right on its own, and the model magnifies {form.name} rounding."
     if form is FP32:
         return f"{start}, which is ordinary fp32 rounding."
-    return f"{start}, and ordinary {form.name} rounding accounts for about {error_text(found.typical)}."
+    return f"{start}, which is ordinary {form.name} rounding (estimated at {error_text(found.typical)})."
 
 
 def _wrongness(probe: Probe) -> str:

@@ -41,18 +41,19 @@ def make_console(stderr: bool = False) -> Console:
 def progress_line(console: Console) -> Iterator[Callable[[str, int], None]]:
     """A spinner on a terminal, and one line for each phase elsewhere."""
     started, spinner = time.monotonic(), Spinner("dots")
-    state = ["Starting", 0]
+    current, built = "Starting", 0
 
     def line() -> str:
-        return f"[{time.monotonic() - started:3.0f} s, {counted(int(state[1]), 'build')}] {state[0]}"
+        return f"[{time.monotonic() - started:3.0f} s, {counted(built, 'build')}] {current}"
 
     def render() -> Spinner:
         spinner.update(text=Text(line(), no_wrap=True, overflow="ellipsis"))
         return spinner
 
     def update(phase: str, builds: int) -> None:
-        changed = phase != state[0]
-        state[:] = phase, builds
+        nonlocal current, built
+        changed = phase != current
+        current, built = phase, builds
         if changed and not console.is_interactive:
             console.print(line(), soft_wrap=True)
 

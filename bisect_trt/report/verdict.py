@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..results import Report, Status
 from ..search.investigation import Investigation
-from ..text import counted
+
 from .sentences import agreement
 
 
@@ -19,7 +19,7 @@ def conclude(report: Report, investigation: Investigation, build_only: bool, sto
         report.verdict = "fault"
         report.summary = report.findings[0].summary if report.findings else report.diagnoses[0].evidence
         if len(report.findings) > 1:
-            report.summary += f" There {'is' if len(report.findings) == 2 else 'are'} {counted(len(report.findings) - 1, 'more finding')}."
+            report.summary = f"{report.summary.rstrip('.')} (finding 1 of {len(report.findings)})."
         if doubt:
             report.notices.append(f"There may be more faults. {doubt}")
     elif doubt:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import logging
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -18,14 +19,19 @@ from ..model.case import Case
 from ..model.graph import Graph
 from ..model.precision import ConversionError, to_half
 from ..model.save import save_model
+from ..model.spec import TensorSpec
+from ..model.values import is_packed
 from ..settings import Settings
-from .child.wire import write_tensors
+from ..text import quoted
+from .child.wire import RAW_TYPES, write_tensors
 from .outcome import Outcome
 from .worker import Worker
 
 BUILD_TIMEOUT = 1800.0
 RUN_TIMEOUT = 120.0
 _PROBE_INLINE_LIMIT = 2**28
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -178,13 +184,29 @@ class Backend:
         except ConversionError as error:
             reason = f"The model could not be converted to 16 bits ({error}). Export it in that type instead."
             return Ticket(None, lambda: Outcome("environment", reason))
+        stuck = _unpassable(case.graph) if message["run"] else None
+        message["run"] &= stuck is None
         worker = self.worker(role)
         worker.submit(message, self.timeouts)
+        started = self._clock.elapsed
         self.builds += job.engine is None
 
         def finish() -> Outcome:
             outcome = worker.collect()
             shutil.rmtree(folder, ignore_errors=True)
+            if stuck is not None and outcome.status == "built":
+                outcome.status, outcome.message = "environment", stuck
+            _log.debug(
+                "%.1f to %.1f s, %s: %d nodes %a, %d outputs: %s %a",
+                *(
+                    started,
+                    self._clock.elapsed,
+                    role,
+                    len(case.graph.nodes),
+                    [node.name for node in case.graph.nodes[:6]],
+                ),
+                *(len(case.graph.outputs), outcome.status, outcome.message[:400]),
+            )
             self.builds -= worker.reused
             self.whole_builds += len(case.graph.nodes) >= self.whole_size and job.engine is None and not worker.reused
             if case.file is not None and role != "fresh":
@@ -234,3 +256,14 @@ class Backend:
             "settings": dataclasses.asdict(settings),
             "profile": case.profile,
         }
+
+
+def _unpassable(graph: Graph) -> str | None:
+    """Why a graph can be built but not run, when the runtimes' Python APIs cannot pass one of its tensors."""
+    for spec in map(TensorSpec.of, (*graph.inputs, *graph.outputs)):
+        if spec.dtype is not None and is_packed(spec.dtype) and spec.dtype.name not in RAW_TYPES:
+            return (
+                f"The model builds, but cannot be run from Python: {quoted(spec.name)} has the type {spec.dtype.name}. "
+                "Cast it to or from a wider type inside the model."
+            )
+    return None

@@ -27,6 +27,8 @@ from .child.install import install_hint
 
 _MOST_SESSIONS = 192
 _THREADED_ELEMENTS = 2**15
+# "shaped" is the CPU again, with the inputs' shapes stated: a few operators that expand to functions need them.
+_FALLBACKS = {"cuda": ("cuda", "cpu", "shaped", "onnx"), "cpu": ("cpu", "shaped", "onnx"), "onnx": ("onnx",)}
 
 Run = Callable[[dict[str, Any]], Sequence[Any]]
 
@@ -94,9 +96,12 @@ class Kernels:
         types = tuple((value.dtype, type(value.data)) for _, value in present)
         key = node.signature, graph.opsets.get(node.domain), types, threaded
         feeds = {name: _carried(value) for name, value in present}
-        devices = {"cuda": ("cuda", "cpu", "onnx"), "cpu": ("cpu", "onnx"), "onnx": ("onnx",)}[self.device]
-        for device in devices:
-            kernel = self._kernel((key, device), partial(self._compile, node, graph, inputs, device, threaded))
+        for device in _FALLBACKS[self.device]:
+            shapes = (
+                tuple(np.shape(value.data) for _, value in present if value.is_tensor) if device == "shaped" else ()
+            )
+            make = partial(self._compile, node, graph, inputs, device, threaded)
+            kernel = self._kernel((key, device, shapes), make)
             if kernel.run is None:
                 continue
             try:
@@ -104,7 +109,7 @@ class Kernels:
             except MemoryError:
                 raise
             except Exception as error:
-                if device == "cpu":
+                if device == "shaped":
                     raise RunFailed(node, error) from error
                 continue
             if device == "onnx":
@@ -126,7 +131,7 @@ class Kernels:
         self, node: Node, graph: Graph, inputs: Sequence[Value | None], device: str, threaded: bool
     ) -> _Kernel:
         try:
-            model, dtypes = _one_node_model(node, graph, inputs)
+            model, dtypes = _one_node_model(node, graph, inputs, shaped=device == "shaped")
             if device == "onnx":
                 return _Kernel(_python_implementation(model), dtypes)
             try:
@@ -192,7 +197,7 @@ def _present(inputs: Sequence[Value | None]) -> list[tuple[str, Value]]:
 
 
 def _one_node_model(
-    node: Node, graph: Graph, inputs: Sequence[Value | None]
+    node: Node, graph: Graph, inputs: Sequence[Value | None], shaped: bool
 ) -> tuple[onnx.ModelProto, list[np.dtype | None]]:
     """The node with 16-bit floats lifted to fp32, and its outputs' types in the user's model."""
     model = _typed_model(node, graph, inputs)
@@ -205,7 +210,7 @@ def _one_node_model(
     del model.graph.node[:], model.graph.input[:]
     for name, value in _present(inputs):
         lifted = value.dtype in HALF_TYPES or is_packed(value.dtype)
-        model.graph.input.append(_info(name, value, FLOAT32 if lifted else value.dtype))
+        model.graph.input.append(_info(name, value, FLOAT32 if lifted else value.dtype, shaped))
         if is_packed(value.dtype):
             model.graph.node.append(helper.make_node("Cast", [name], [f"{name}p"], to=element_type(value.dtype)))
             proto.input[int(name[1:])] += "p"
@@ -218,8 +223,10 @@ def _one_node_model(
     return model, dtypes
 
 
-def _info(name: str, value: Value, dtype: np.dtype) -> onnx.ValueInfoProto:
-    tensor = helper.make_tensor_type_proto(element_type(dtype), None)
+def _info(name: str, value: Value, dtype: np.dtype, shaped: bool = False) -> onnx.ValueInfoProto:
+    tensor = helper.make_tensor_type_proto(
+        element_type(dtype), value.data.shape if shaped and value.is_tensor else None
+    )
     if value.data is None:
         return helper.make_value_info(name, helper.make_optional_type_proto(tensor))
     return helper.make_value_info(name, tensor if value.is_tensor else helper.make_sequence_type_proto(tensor))

@@ -26,6 +26,7 @@ from .table import blank_rows
 # Past this size, building the rest of a model that does not parse takes longer than a user would wait for it.
 _MOST_NODES_BUILT_AFTER_REJECTION = 2000
 _MOST_RANGE_PATH = 40
+_SUSPECT_BUILDS = 3
 _FLAKY_CONFIRMATIONS = 6
 # An error above this share of an output is not called rounding merely because a wide envelope allows it.
 _VISIBLE_ERROR = 0.1
@@ -96,7 +97,9 @@ class Investigation:
             ticket.wait_for_parser()
             if not ticket.done():
                 self._work_ahead(cutter, effects, comparison, ticket)
-        probe = oracle.assess(recording.case, ticket.outcome, effects and effects.comparison, effects is not None)
+        probe = oracle.assess(
+            recording.case, ticket.outcome, effects.comparison if effects else None, effects is not None
+        )
         self.whole = self.whole or probe
         if probe.doubt is not None:
             self.doubt = printable(probe.doubt, keep_lines=True)
@@ -105,6 +108,9 @@ class Investigation:
         elif job.run and recording.foreign:
             return self._step_over_foreign(cutter, probe)
         elif effects is not None:
+            skipped = [name for name in cutter.graph.output_names if name not in probe.judgements]
+            if skipped and self.checked is None:
+                self.notices.append(f"These outputs are not tensors, and were not compared: {listing(skipped)}.")
             self.checked = self.checked or probe
             self._unplaced = probe
             removed = self._wrong_values(cutter, effects, probe)
@@ -117,7 +123,7 @@ class Investigation:
         self._ensure_scan(cutter, ticket)
         for hypothesis in self._suspected(cutter):
             if not ticket.done() and hypothesis.blame == "backend" and effects.matters(hypothesis):
-                probe = self._alone(cutter, hypothesis)
+                probe = self._alone(cutter, hypothesis, builds=1)
                 if probe is not None and not ticket.done():
                     self.locator.polish(Fault(probe, probe.case, principals(probe.case.graph.nodes)[-1]))
                 break
@@ -221,15 +227,19 @@ class Investigation:
             yield from effects.range_hypotheses()
         yield from self._suspected(cutter)
 
-    def _alone(self, cutter: Cutter, hypothesis: Hypothesis) -> Probe | None:
+    def _alone(self, cutter: Cutter, hypothesis: Hypothesis, builds: int = _SUSPECT_BUILDS) -> Probe | None:
+        """The suspect on its own, if it fails. It has failed once in the scan, so one pass does not clear it."""
         assert self._scan is not None
         suspects = [suspect for suspect in self._scan.suspects if suspect.node in hypothesis.nodes]
-        for suspect in dict.fromkeys((suspects[0], max(suspects, key=lambda suspect: suspect.ratio))):
-            self.oracle.report(f"Trying the suspect {principals(suspect.nodes)[-1]!r} alone")
-            for dynamic in (False, True)[: 1 + cutter.has_dynamic_shapes]:
-                probe = self.oracle.probe(cutter.cut(suspect.nodes, dynamic=dynamic))
-                if probe.failure and not probe.failure.breaks and probe.ratio >= self.oracle.judge.blame_ratio:
-                    return probe
+        chosen = dict.fromkeys((suspects[0], max(suspects, key=lambda suspect: suspect.ratio)))
+        self.oracle.report(f"Trying the suspect {principals(suspects[0].nodes)[-1]!r} alone")
+        shapes = (False, True)[: 1 + cutter.has_dynamic_shapes]
+        cases = [cutter.cut(suspect.nodes, dynamic=dynamic) for suspect in chosen for dynamic in shapes]
+        for earlier, case in [*((0, case) for case in cases), *((number, cases[0]) for number in range(1, builds))]:
+            probe = self.oracle.probe(case, again=earlier > 0)
+            if probe.failure and not probe.failure.breaks and probe.ratio >= self.oracle.judge.blame_ratio:
+                probe.rate /= earlier + 1
+                return probe
         return None
 
     def _try_alone(self, cutter: Cutter, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
@@ -238,7 +248,7 @@ class Investigation:
             return []
         assert self._scan is not None
         reducer = Reducer(self.oracle, probe)
-        reducer.tries = 1 if whole.failure is None or whole.rate == 1 else tries_for(whole.rate)
+        reducer.tries = tries_for(min(whole.rate, probe.rate))
         groups = [suspect.nodes for suspect in self._scan.suspects if suspect.node in hypothesis.nodes]
         mains = [principals(nodes)[-1] for nodes in groups]
         faults, removed = self.locator.finish(reducer, cutter, mains)
@@ -252,10 +262,8 @@ class Investigation:
     def _confirm_again(self, cutter: Cutter, hypothesis: Hypothesis, effects: Effects, probe: Probe) -> Probe:
         """The scan saw a fault that the untouched model should have shown. It may be one that comes and goes."""
         oracle = self.oracle
-        if self._alone(cutter, hypothesis) is None:
-            alone = cutter.cut(hypothesis.nodes[:1])
-            if not any(oracle.probe(alone, again=True).failure for _ in range(_FLAKY_CONFIRMATIONS)):
-                return probe
+        if self._alone(cutter, hypothesis, _FLAKY_CONFIRMATIONS) is None:
+            return probe
         for builds in range(2, 2 + _FLAKY_CONFIRMATIONS):
             oracle.report("Building the untouched model again")
             outcome = oracle.backend.run(probe.case, oracle.settings, Job())
@@ -313,8 +321,7 @@ class Investigation:
                 )
 
     def _bisect(self, cutter: Cutter, probe: Probe, seeds: list[list[Node]], suspects: list[Node]) -> list[Node]:
-        tries = 1 if probe.rate == 1 else tries_for(probe.rate)
-        faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries)
+        faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries_for(probe.rate))
         self.locator.active = self._unplaced = None
         for fault in faults:
             wrong_value = not fault.failure.breaks and self._scan is not None

@@ -21,7 +21,8 @@ from .reducer import Reducer
 from .twins import fingerprint, occurrences
 
 # A group can be an artefact of a fault that comes and goes, so it is built again this often before it is believed.
-_GROUP_REBUILDS = 4
+_GROUP_REBUILDS = 5
+_RATE_BUILDS = 16
 _MOST_TWIN_PROBES = 64
 _MOST_NAMED = 4
 
@@ -88,10 +89,10 @@ class Locator:
             kept = keep <= {node.position for node in probe.case.graph.nodes}
             if not kept or probe.failure is None or probe.failure.kind != kind:
                 return False
-            if not probe.failure.breaks:
-                # It has to stay plain to see, and must not turn from TensorRT's fault into the model's, or back.
-                if probe.ratio < min(fault.probe.ratio, 10) or self._blame(probe)[0] != fault.blame:
-                    return False
+            # It has to stay plain to see, and must not turn from the backend's fault into the model's, or back.
+            faint = probe.ratio < min(fault.probe.ratio, 10)
+            if not probe.failure.breaks and (faint or self._blame(probe)[0] != fault.blame):
+                return False
             fault.probe = probe
             return True
 
@@ -119,11 +120,11 @@ class Locator:
         deterministic = reducer.target.kind in ("parse_error", "timeout")
         if not deterministic and (reducer.tries > 1 or len(principals(reducer.best.case.graph.nodes)) > 1):
             tries = reducer.tries
-            rate = reducer.failure_rate(_GROUP_REBUILDS if tries == 1 else 4 * _GROUP_REBUILDS)
+            rate = reducer.failure_rate(_GROUP_REBUILDS if tries == 1 else _RATE_BUILDS)
             if reducer.tries > tries:
                 self.oracle.report("Reducing a fault that comes and goes")
                 finished = self._cut_down(reducer, cutter)
-                rate = reducer.failure_rate(4 * _GROUP_REBUILDS)
+                rate = reducer.failure_rate(_RATE_BUILDS)
         return finished, rate
 
     def _cut_down(self, reducer: Reducer, cutter: Cutter) -> bool:

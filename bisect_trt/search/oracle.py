@@ -108,7 +108,7 @@ class Oracle:
         kind = like.kind if like else None
         job = Job(run=kind not in ("parse_error", "build_error"), parse_only=kind == "parse_error", cache=not again)
         key = _digest(case, job) if case.size < _LARGEST_CACHED else None
-        if key in self._cache and not again:
+        if key is not None and key in self._cache and not again:
             return self._cache[key]
         outcome = self.backend.run(case, self.settings, job)
         probe = self.assess(case, outcome, judged=like is None or not like.breaks)
@@ -161,7 +161,8 @@ class Oracle:
 def _digest(case: Case, job: Job) -> bytes:
     graph = case.graph
     digest = hashlib.sha256(repr((job, case.profile, graph.opsets)).encode())
-    for message in (*(node.proto for node in graph.nodes), *graph.inputs, *graph.outputs):
+    messages: list[onnx.NodeProto | onnx.ValueInfoProto] = [node.proto for node in graph.nodes]
+    for message in [*messages, *graph.inputs, *graph.outputs]:
         digest.update(message.SerializeToString() + b"\0")
     digest.update(repr([node.position for node in graph.nodes]).encode())
     for name, array in (*graph.weights.items(), *case.feeds.items()):

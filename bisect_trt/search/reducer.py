@@ -14,7 +14,7 @@ from .oracle import Oracle, Probe
 Item = TypeVar("Item")
 
 # A failure that needs more separate pieces than this depends on the graph's size, not on any node in it.
-_MOST_CHUNKS = 48
+_MOST_STRETCHES = 32
 _MOST_TRIES = 16
 _MISS_CHANCE = 0.005
 
@@ -73,9 +73,9 @@ class Reducer:
 
 def tries_for(rate: float) -> int:
     """How many passes make it unlikely that a fault with this rate was only lucky."""
-    return (
-        _MOST_TRIES if rate < 0.25 else max(4, min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE, 1 - min(rate, 0.9)))))
-    )
+    if rate >= 1:
+        return 1
+    return min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE, 1 - min(max(rate, 0.01), 0.6))))
 
 
 def halve(items: Sequence[Item], keep_only: Callable[[list[Item]], Sequence[Item] | None], least: int = 1) -> bool:
@@ -85,16 +85,30 @@ def halve(items: Sequence[Item], keep_only: Callable[[list[Item]], Sequence[Item
     takes O(k log n) tries, of geometrically falling size.
     """
     current = list(items)
-    size = len(current) if least == 0 else math.ceil(len(current) / 2)
-    while len(current) > least:
-        if len(current) > size * _MOST_CHUNKS:
+
+    def drop(stretch: list[Item]) -> bool:
+        nonlocal current
+        gone = set(stretch)
+        rest = [item for item in current if item not in gone]
+        kept = keep_only(rest) if least <= len(rest) < len(current) else None
+        current = current if kept is None else list(kept)
+        return kept is not None
+
+    if least == 0 and drop(current):
+        return True
+    # Each stretch holds something needed, so when one half of it can go, the other need not be tried.
+    stretches = [current]
+    while any(len(stretch) > 1 for stretch in stretches):
+        if len(stretches) > _MOST_STRETCHES:
             return False
-        before = len(current)
-        for chunk in [set(current[start : start + size]) for start in range(0, before, size)][::-1]:
-            rest = [item for item in current if item not in chunk]
-            if least <= len(rest) < len(current) and (kept := keep_only(rest)) is not None:
-                current = list(kept)
-        if size == 1 and len(current) == before:
-            break
-        size = math.ceil(min(size, len(current)) / 2)
+        needed: list[list[Item]] = []
+        for stretch in reversed(stretches):
+            first, second = stretch[: len(stretch) // 2], stretch[len(stretch) // 2 :]
+            needed += (
+                [second] if not first else [first] if drop(second) else [second] if drop(first) else [second, first]
+            )
+        stretches = needed[::-1]
+    # Dropping one item can free another that was needed before.
+    while sum(drop([item]) for item in current[::-1]):
+        pass
     return True

@@ -88,10 +88,8 @@ def _equivalents(graph: Graph, nodes: list[Node], names: list[str]) -> Iterator[
 
 def _wider_types(fault: Fault, graph: Graph, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
     """Ever larger sets of nodes in fp32, starting from those that hold a value out of fp16's range."""
-    causes = [
-        node for node in graph.nodes if node.position[0] in _positions([fault.cause, *(t[0] for t in fault.twins)])
-    ]  # type: ignore[list-item]
-    nodes = causes
+    causes = {fault.position[0], *_positions([twin[0] for twin in fault.twins])}
+    nodes = [node for node in graph.nodes if node.position[0] in causes]
     for _ in range(len(fault.cut.graph.nodes) + 2):
         yield _in_fp32(nodes, settings, runtime, constrain=False)
         if runtime.precision_flags and runtime.is_tensorrt:

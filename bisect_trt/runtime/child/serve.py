@@ -84,7 +84,7 @@ def _answer(runner: Any, job: dict[str, Any], send: Send) -> dict[str, Any]:
     try:
         feeds = {name: read_tensor(job["feeds"], name) for name in job["feeds"]["entries"]}
         with runner.prepare(job, feeds, lambda stage: send(stage=stage)) as run:
-            reply = {"status": "built"}
+            reply: dict[str, Any] = {"status": "built"}
             if run is not None:
                 send(stage="run")
                 reply = _run(run, job)

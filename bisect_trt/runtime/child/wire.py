@@ -30,7 +30,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     with path.open("wb") as stream:
         for name, (array, type_name) in tensors.items():
             array = array.astype(str) if array.dtype == object else array
-            stored = RAW_TYPES.get(type_name, array.dtype.str)
+            stored = RAW_TYPES.get(type_name, array.dtype.str if array.dtype.type.__module__ == "numpy" else "uint8")
             entries[name] = {"type": type_name, "stored": stored, "shape": array.shape, "offset": stream.tell()}
             stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return {"path": str(path), "entries": entries}

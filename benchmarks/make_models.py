@@ -1,0 +1,99 @@
+"""Write the healthy models of the false-blame benchmark, each with its inputs.
+
+Needs torch, torchvision and, for MiniLM, huggingface_hub and tokenizers<1. Only MiniLM has trained weights.
+Usage: python benchmarks/make_models.py FOLDER [NAME...]
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from torch import nn
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(5000, 128)
+        self.lstm = nn.LSTM(128, 256, num_layers=2, bidirectional=True, batch_first=True)
+        self.head = nn.Linear(512, 32)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.embed(tokens))[0]).log_softmax(-1)
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.ModuleList(block(*sizes) for sizes in ((3, 16), (16, 32), (32, 64)))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(size, size // 2, 2, 2) for size in (64, 32))
+        self.merge = nn.ModuleList(block(size, size // 2) for size in (64, 32))
+        self.head = nn.Conv2d(16, 4, 1)
+
+    def forward(self, x):
+        skips = []
+        for index, down in enumerate(self.down):
+            x = down(nn.functional.max_pool2d(x, 2) if index else x)
+            skips.append(x)
+        for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
+            x = merge(torch.cat([up(x), skip], 1))
+        logits = nn.functional.interpolate(self.head(x), scale_factor=2, mode="bilinear")
+        return logits, logits.argmax(1)
+
+
+def block(inputs, outputs):
+    layers = [
+        (nn.Conv2d(size, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()) for size in (inputs, outputs)
+    ]
+    return nn.Sequential(*layers[0], *layers[1])
+
+
+def export(network, example, folder):
+    if example.is_floating_point():
+        with torch.no_grad():
+            for _ in range(30):  # Settles the batch-norm statistics, so activations stay in range.
+                network(torch.randn(4, 3, 64, 64))
+    torch.onnx.export(
+        network.eval(), (example,), folder / "model.onnx", input_names=["x"], opset_version=17, dynamo=False
+    )
+    np.savez(folder / "inputs.npz", x=example.numpy())
+
+
+def minilm(folder):
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    name = "Xenova/all-MiniLM-L6-v2"
+    shutil.copy(hf_hub_download(name, "onnx/model.onnx"), folder / "model.onnx")
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+
+    tokenizer.enable_padding(length=32)
+    batch = tokenizer.encode_batch(["The engine gives all zeros on the new GPU.", "Which layer is it?"])
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    np.savez(folder / "inputs.npz", **{key: [getattr(item, field) for item in batch] for key, field in fields.items()})
+
+
+def mobilenet(folder):
+    network = torchvision.models.mobilenet_v3_small()
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 0.2
+    export(network, torch.randn(1, 3, 224, 224), folder)
+
+
+MAKERS = {
+    "minilm": minilm,
+    "mobilenet": mobilenet,
+    "lstm": lambda folder: export(Tagger(), torch.randint(5000, (2, 48)), folder),
+    "unet": lambda folder: export(UNet(), torch.randn(1, 3, 96, 96), folder),
+}
+
+if __name__ == "__main__":
+    for model in sys.argv[2:] or MAKERS:
+        torch.manual_seed(0)
+        target = Path(sys.argv[1]) / model
+        target.mkdir(parents=True, exist_ok=True)
+        MAKERS[model](target)

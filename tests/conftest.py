@@ -1,0 +1,95 @@
+import itertools
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+from bisect_trt import Options, bisect
+from bisect_trt.cli import main
+
+OLD_RUNTIME = "onnxruntime==1.23.2"
+
+
+@pytest.fixture
+def planted(tmp_path):
+    """Makes an interpreter whose ONNX Runtime has these faults. See faulty/sitecustomize.py."""
+    numbers = itertools.count()
+
+    def make(*faults):
+        path = tmp_path / f"python-{next(numbers)}"
+        variables = {
+            "PLANTED_FAULTS": json.dumps(faults),
+            "PLANTED_COUNTER": f"{path}.count",
+            "PYTHONPATH": str(Path(__file__).parent / "faulty"),
+        }
+        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        path.write_text(f'#!/bin/sh\n{settings} exec {shlex.quote(sys.executable)} "$@"\n')
+        path.chmod(0o755)
+        return path
+
+    return make
+
+
+@pytest.fixture
+def saved(tmp_path):
+    numbers = itertools.count()
+
+    def save(model):
+        if not isinstance(model, onnx.ModelProto):
+            return model
+        path = tmp_path / f"model-{next(numbers)}.onnx"
+        onnx.save(model, path)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def run(tmp_path, saved, planted):
+    """Runs bisect-trt, by default on the real `ort:cpu`, or on one with `faults` planted."""
+    numbers = itertools.count()
+
+    def call(model, inputs=None, faults=(), **options):
+        options = {"backend": "ort:cpu", "python": planted(*faults) if faults else None, **options}
+        return bisect(saved(model), inputs, tmp_path / f"report-{next(numbers)}", Options(**options))
+
+    return call
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs the command in an empty folder, and returns its status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("BISECT_TRT_DEBUG", raising=False)
+
+    def call(*words):
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def old_python(tmp_path_factory):
+    """An environment with onnxruntime 1.23.2 and numpy, and without bisect-trt."""
+    if "BISECT_TRT_OLD_PYTHON" in os.environ:
+        return Path(os.environ["BISECT_TRT_OLD_PYTHON"])
+    if sys.version_info >= (3, 14):
+        pytest.skip(f"{OLD_RUNTIME} has no wheel for this Python")
+    folder = tmp_path_factory.mktemp("old")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    python = folder / "bin" / "python"
+    subprocess.run(
+        [python, "-m", "pip", "install", "-q", "--no-compile", "--no-deps", OLD_RUNTIME, "numpy"], check=True
+    )
+    return python
+
+
+@pytest.fixture
+def rtx():
+    pytest.importorskip("tensorrt_rtx", reason="needs the rtx extra")

@@ -1,0 +1,124 @@
+"""Turns an interpreter's ONNX Runtime into a faulty one. PLANTED_FAULTS is a JSON list of faults, each with:
+
+effect   shift, zero, nan, shape, crash, hang, oom, kill, build_error, run_error
+nodes    names that must all be in the graph, the last of which goes wrong; or ops, a chain of operator types
+fused    the fault needs the other nodes' results to be no outputs
+dynamic  the fault needs a dynamic input
+inside   the fault needs its node to be in a body
+value    the fault needs this number in a weight
+rate     the share of builds that have it; run_rate is the share of runs
+"""
+
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+FAULTS = json.loads(os.environ["PLANTED_FAULTS"])
+RealSession = onnxruntime.InferenceSession
+
+
+def chance(rate):
+    """Seeded by a count that outlives the worker, so that a test's runs repeat exactly."""
+    counter = Path(os.environ["PLANTED_COUNTER"])
+    with counter.open("ab") as stream:
+        stream.write(b".")
+    return random.Random(counter.stat().st_size).random() < rate
+
+
+def scopes(model):
+    pending = [model.graph, *model.functions]
+    while pending:
+        scope = pending.pop()
+        yield scope
+        pending += [item.g for node in scope.node for item in node.attribute if item.HasField("g")]
+
+
+def groups(scope, fault):
+    if "nodes" in fault:
+        named = {node.name: node for node in scope.node}
+        return [[named[name] for name in fault["nodes"]]] if named.keys() >= set(fault["nodes"]) else []
+    found = [[node] for node in scope.node if node.op_type == fault["ops"][0]]
+    for op_type in fault["ops"][1:]:
+        found = [[*g, n] for g in found for n in scope.node if n.op_type == op_type and g[-1].output[0] in n.input]
+    return found
+
+
+def sites(model, fault):
+    outputs = {info.name for info in model.graph.output}
+    dims = [dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim]
+    if fault.get("dynamic") and all(dim.HasField("dim_value") for dim in dims):
+        return []
+    if "value" in fault and not any(
+        (numpy_helper.to_array(t) == fault["value"]).any() for t in model.graph.initializer
+    ):
+        return []
+    return [
+        (scope, group[-1])
+        for scope in scopes(model)
+        if not (fault.get("inside") and scope is model.graph)
+        for group in groups(scope, fault)
+        if not (fault.get("fused") and any(node.output[0] in outputs for node in group[:-1]))
+    ]
+
+
+def corrupt(scope, node, fault):
+    result = node.output[0]
+    node.output[0] = right = f"{result}~right"
+    numbers = {"shift": ("Add", fault.get("by", 0.5)), "zero": ("Mul", 0), "nan": ("Mul", np.nan)}
+    if fault["effect"] == "shape":
+        extra = [helper.make_node("Concat", [right, right], [result], axis=0)]
+    else:
+        op_type, number = numbers[fault["effect"]]
+        extra = [
+            helper.make_node("Constant", [], [f"{right}~n"], value_float=float(number)),
+            helper.make_node("CastLike", [f"{right}~n", right], [f"{right}~c"]),
+            helper.make_node(op_type, [right, f"{right}~c"], [result]),
+        ]
+    at = next(index for index, other in enumerate(scope.node) if other.output[0] == right)
+    for offset, added in enumerate(extra, 1):
+        scope.node.insert(at + offset, added)
+
+
+class FaultySession:
+    def __init__(self, path, *arguments, **keywords):
+        model = onnx.load(path)
+        self.faults = []
+        found = [(fault, sites(model, fault)) for fault in FAULTS]
+        for fault, places in found:
+            if not places or ("rate" in fault and not chance(fault["rate"])):
+                continue
+            self.faults.append(fault)
+            effect = fault["effect"]
+            if effect in ("crash", "kill"):
+                os.write(2, b"planted last words\n")
+                os.kill(os.getpid(), signal.SIGSEGV if effect == "crash" else signal.SIGKILL)
+            if effect == "hang":
+                time.sleep(600)
+            if effect in ("build_error", "oom"):
+                raise RuntimeError(fault.get("message", "CUDA error: out of memory"))
+            for scope, node in places if effect != "run_error" else ():
+                corrupt(scope, node, fault)
+        self.right = RealSession(path, *arguments, **keywords)
+        self.wrong = RealSession(model.SerializeToString(), *arguments, **keywords) if self.faults else self.right
+
+    def run(self, *arguments):
+        for fault in self.faults:
+            if fault["effect"] == "run_error":
+                raise RuntimeError(fault["message"])
+            if "run_rate" in fault and not chance(fault["run_rate"]):
+                return self.right.run(*arguments)
+        return self.wrong.run(*arguments)
+
+    def __getattr__(self, name):
+        return getattr(self.right, name)
+
+
+onnxruntime.InferenceSession = FaultySession

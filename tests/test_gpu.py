@@ -1,0 +1,163 @@
+"""Real TensorRT on a real GPU. BISECT_TRT_TEST_PYTHON names an interpreter that has TensorRT, if this one has not."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from faults import assert_answer, files, options_of, row_id, rows
+from graphs import normal, parse
+
+from bisect_trt import InputError, Options, bisect
+from bisect_trt.diagnose.doctor import examine
+from bisect_trt.runtime.child.machine import describe_machine
+
+pytestmark = pytest.mark.gpu
+PYTHON = os.environ.get("BISECT_TRT_TEST_PYTHON", sys.executable)
+REPAIRED = {"fusion_only", "zero_rmsnorm_fp16", "concat_reduce", "concat_shape", "trilu_mask"}
+REPLAYED = {"lstm_clip", "int64_hash", "crash_gridsample3d"}
+
+
+@cache
+def tensorrt_version():
+    found = subprocess.run(
+        [PYTHON, "-c", "import tensorrt; print(tensorrt.__version__)"], capture_output=True, text=True
+    )
+    return found.stdout.strip()
+
+
+@pytest.fixture(autouse=True)
+def needs_tensorrt():
+    if "gpu" not in describe_machine():
+        pytest.skip("needs an NVIDIA GPU")
+    if not tensorrt_version():
+        pytest.skip("needs TensorRT")
+
+
+def run(model, inputs, tmp_path, name="report", **options):
+    if isinstance(model, onnx.ModelProto):
+        onnx.save(model, tmp_path / "model.onnx")
+        model = tmp_path / "model.onnx"
+    return bisect(model, inputs, tmp_path / name, Options(**{"backend": "tensorrt", "python": PYTHON, **options}))
+
+
+@pytest.mark.parametrize("row", sorted(rows("tensorrt"), key=lambda row: "--fp16" not in row["flags"]), ids=row_id)
+def test_known_answer(row, tmp_path):
+    if row["verdict"] == "fault" and not tensorrt_version().startswith("8.6"):
+        pytest.skip("this fault is known only in TensorRT 8.6")
+    repair = row["case"] in REPAIRED
+    options = options_of(row, backend="tensorrt", python=PYTHON, workaround=repair)
+    report = bisect(*files(row["case"]), tmp_path / "report", options)
+    assert_answer(report, row)
+    if repair:
+        assert report.workaround.verified, report.workaround.tried
+    if row["case"] in REPLAYED:
+        replay(report, tmp_path / "unpacked")
+
+
+def replay(report, folder):
+    """repro.py and the printed Polygraphy command each show the fault, from the zip alone."""
+    zipfile.ZipFile(report.directory / report.findings[0].zip).extractall(folder)
+    command = re.search(r"^polygraphy run .*", (folder / "report.md").read_text(), re.MULTILINE)[0]
+    capture = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with (
+        subprocess.Popen([PYTHON, folder / "repro.py"], **capture) as script,
+        subprocess.Popen(command, shell=True, cwd=folder, **capture) as peer,
+    ):
+        printed, logged = script.communicate()[0], peer.communicate()[0]
+    crash = report.findings[0].kind == "crash"
+    assert script.returncode == 1, printed
+    assert re.search("died with status" if crash else r"[1-9]\d* of \d+ elements differ", printed), printed
+    assert peer.returncode in (-11, 139) if crash else "Difference exceeds tolerance" in logged, logged
+
+
+def test_awkward_tensors_agree(tmp_path):
+    model = parse(
+        """g (float[N, 6] x, int64[2] shape, bool[N, 6] mask, float scale, float[0, 6] none, float16[3] half)
+             => (float[?, ?] y, int64[2, ?] found, float[] total, float16[3] twice, float[0, 6] still) {
+            masked = Where(mask, x, scale)
+            joined = Concat<axis = 0>(masked, none)
+            clipped = Clip(joined, , scale)
+            y = Reshape(clipped, shape)
+            found = NonZero(mask)
+            total = ReduceSum<keepdims = 0>(clipped)
+            twice = Add(half, half)
+            still = Relu(none)
+        }"""
+    )
+    inputs = {
+        "x": normal(4, 6),
+        "shape": np.array([3, 8]),
+        "mask": normal(4, 6, seed=1) > 0,
+        "scale": np.array(0.5, np.float32),
+        "none": np.zeros((0, 6), np.float32),
+        "half": normal(3, dtype=np.float16),
+    }
+    report = run(model, [inputs, inputs | {"x": normal(4, 6, seed=2)}], tmp_path)
+    assert report.verdict == "agree", report.summary
+    assert report.probes == 2
+    assert {row.status for row in report.rows if row.name != "still"} == {"ok"}
+
+
+def test_quantized_model_with_a_profile_agrees(tmp_path):
+    model = parse(
+        """g (float[N, 32, 8, 8] x) => (float[N, 32, 8, 8] y) {
+            xq = QuantizeLinear(x, step, zero)  xd = DequantizeLinear(xq, step, zero)
+            wq = QuantizeLinear(w, fine, zero)  wd = DequantizeLinear(wq, fine, zero)
+            conv = Conv<pads = [1, 1, 1, 1]>(xd, wd)
+            relu = Relu(conv)
+            rq = QuantizeLinear(relu, step, zero)  rd = DequantizeLinear(rq, step, zero)
+            y = Tanh(rd)
+        }""",
+        w=normal(32, 32, 3, 3, scale=0.06),
+        step=np.float32(0.03),
+        fine=np.float32(0.002),
+        zero=np.int8(0),
+    )
+    shapes = {"min_shapes": "x:1x32x8x8", "max_shapes": "x:4x32x8x8"}
+    report = run(model, {"x": normal(2, 32, 8, 8)}, tmp_path, int8=True, **shapes)
+    assert report.verdict == "agree", report.summary
+
+
+def test_engine(tmp_path):
+    text = "g (float[2, 8] x) => (float[2, 8] y) { y = Add(x, bias) }"
+    onnx.save(parse(text, bias=normal(8)), tmp_path / "old.onnx")
+    script = (
+        "import sys; from polygraphy.backend.trt import engine_bytes_from_network as b, network_from_onnx_path as n;"
+        "open(sys.argv[2], 'wb').write(b(n(sys.argv[1])))"
+    )
+    engine = tmp_path / "old.engine"
+    subprocess.run([PYTHON, "-c", script, tmp_path / "old.onnx", engine], check=True)
+    stale = run(parse(text, bias=normal(8, seed=1)), None, tmp_path, "stale", engine=engine)
+    assert (stale.verdict, [found.kind for found in stale.diagnoses], stale.findings) == ("fault", ["engine"], [])
+    current = run(tmp_path / "old.onnx", None, tmp_path, "current", engine=engine)
+    assert current.verdict == "agree"
+    assert "Your engine agrees with ONNX Runtime." in current.notices
+    # The serialisation version follows the four bytes of magic and four of padding.
+    content = bytearray(engine.read_bytes())
+    content[8] ^= 1
+    engine.write_bytes(content)
+    with pytest.raises(InputError, match="another version"):
+        run(tmp_path / "old.onnx", None, tmp_path, "foreign", engine=engine)
+
+
+def test_doctor():
+    checkup = examine(PYTHON)
+    assert checkup.runtimes["tensorrt"] == f"{tensorrt_version()}, builds and runs a tiny model"
+    assert {"gpu", "driver", "driver_cuda"} <= checkup.machine.keys()
+
+
+def test_cuda_provider_agrees_and_never_falls_back(tmp_path):
+    if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    options = {"backend": "ort:cuda", "python": None, "reference": "cpu"}
+    assert run(*files("healthy_transformer"), tmp_path, "healthy", **options).verdict == "agree"
+    model = parse("g (float[64, 4, 4] x) => (float[64] y) { r = Relu(x) y = Det(r) }")
+    report = run(model, None, tmp_path, **options)
+    assert report.verdict == "inconclusive"
+    assert "fell back" in report.summary
