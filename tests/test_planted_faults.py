@@ -95,8 +95,8 @@ def test_a_hang(run):
 def test_a_fault_that_comes_and_goes(run, seed, flaky, tmp_path):
     model = random_graph(seed, 12)
     nodes = joined_pair(model, seed) if "fused" in flaky else pick(model, seed)
-    # The first draw is a failure: a fault that the confirmation and the scan both miss is never seen.
-    (tmp_path / "python-0.count").write_bytes(b"." * (0, 3, 6)[seed])
+    # These draws start with a failure and soon pass: a fault that never shows, or always does, is no flaky one.
+    (tmp_path / "python-0.count").write_bytes(b"." * (0, 2, 13)[seed])
     report = run(model, INPUTS, [{"effect": "shift", "nodes": nodes, **flaky}])
     (finding,) = report.findings
     assert_exact(report, finding, nodes, "mismatch")

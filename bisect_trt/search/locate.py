@@ -17,13 +17,14 @@ from .oracle import Oracle, Probe
 from .passes.bodies import lifted_cases, trim_bodies
 from .passes.nodes import bypass_nodes, cut_down
 from .passes.shrink import shrink_tensors
-from .reducer import Reducer
+from .reducer import Reducer, tries_for
 from .twins import fingerprint, occurrences
 
-# A group can be an artefact of a fault that comes and goes, so it is built again this often before it is believed.
-_GROUP_REBUILDS = 5
+_GROUP_REBUILDS = 3
 _RATE_BUILDS = 16
+# Any that these limits skip are found when the rest of the model is checked.
 _MOST_TWIN_PROBES = 64
+_MOST_TWIN_MISSES = 2
 _MOST_NAMED = 4
 
 
@@ -115,17 +116,20 @@ class Locator:
 
     def _reduce(self, reducer: Reducer, cutter: Cutter) -> tuple[bool, float]:
         self.oracle.report("Reducing")
-        finished = self._cut_down(reducer, cutter)
-        rate = reducer.best.rate
-        deterministic = reducer.target.kind in ("parse_error", "timeout")
-        if not deterministic and (reducer.tries > 1 or len(principals(reducer.best.case.graph.nodes)) > 1):
-            tries = reducer.tries
-            rate = reducer.failure_rate(_GROUP_REBUILDS if tries == 1 else _RATE_BUILDS)
-            if reducer.tries > tries:
+        finished, best = self._cut_down(reducer, cutter), reducer.best
+        if not finished or reducer.target.kind in ("parse_error", "timeout"):
+            return finished, 1.0
+        if reducer.tries == 1 and len(principals(best.case.graph.nodes)) > 1:
+            # A group can be an artefact of a fault that comes and goes: one that passed by luck without a member.
+            reducer.failure_rate(_GROUP_REBUILDS)
+            if reducer.tries == 1:
+                reducer.tries = 2
+                self._cut_down(reducer, cutter)
+                reducer.tries = 1 if reducer.best is best else tries_for(0.5)
+            if reducer.tries > 1:
                 self.oracle.report("Reducing a fault that comes and goes")
                 finished = self._cut_down(reducer, cutter)
-                rate = reducer.failure_rate(_RATE_BUILDS)
-        return finished, rate
+        return finished, reducer.failure_rate(_RATE_BUILDS) if reducer.tries > 1 else best.rate
 
     def _cut_down(self, reducer: Reducer, cutter: Cutter) -> bool:
         finished = cut_down(reducer, cutter)
@@ -202,17 +206,18 @@ class Locator:
         """The other places with the same nodes that fail too. A failure to build needs one probe per shape."""
         best = reducer.best.case
         known = {fingerprint(best): True}
-        probes = 0
+        probes = misses = 0
         for twin in occurrences(cutter.graph, best.graph.nodes, anchor):
             case = cutter.cut(twin.values(), dynamic=reducer.dynamic)
             key = fingerprint(case)
             if key not in known or reducer.target.kind not in ("parse_error", "build_error"):
                 probes += 1
-                if probes > _MOST_TWIN_PROBES:
+                if probes > _MOST_TWIN_PROBES or misses == _MOST_TWIN_MISSES:
                     return
                 self.oracle.report("Checking like nodes")
                 probe = reducer.failing(case)
                 known[key] = probe is not None and reducer.admits(probe)
+                misses = 0 if known[key] else misses + 1
             if known[key]:
                 yield twin
 

@@ -89,7 +89,10 @@ class Viewer(App[None]):
             self.action_findings()
 
     def on_resize(self, event: events.Resize) -> None:
-        self._panes.set_class(event.size.width >= _WIDE, "wide")
+        wide = event.size.width >= _WIDE
+        self._panes.set_class(wide, "wide")
+        # A short table leaves its spare lines to the detail pane below it.
+        self.table.styles.max_height = None if wide else len(self.report.rows) + 1
         self._show_hints(event.size.width)
 
     def on_table_moved(self) -> None:

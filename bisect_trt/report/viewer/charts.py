@@ -71,7 +71,7 @@ def _histogram(histogram: Mapping[str, Any] | None) -> Block:
     tallest = math.sqrt(max(count for side in _SIDES for count in histogram[side])) or 1
     block = [Text("Histogram", "bold")]
     for side, colour in _SIDES.items():
-        heights = [math.ceil(math.sqrt(count) / tallest * 8 * _HISTOGRAM_HEIGHT) for count in histogram[side]]
+        heights = [math.ceil(math.sqrt(count) / tallest * (8 * _HISTOGRAM_HEIGHT - 1)) for count in histogram[side]]
         for floor in range(8 * _HISTOGRAM_HEIGHT - 8, -1, -8):
             bars = "".join(_LEVELS[min(height - floor, 8) - 1] if height > floor else " " for height in heights)
             block.append(Text(f"{'' if floor else side:<10}{bars}", colour))
