@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ from .errors import SetupError
 from .options import Options, PathLike, check_options
 from .report.folder import claim_folder
 from .results import Report
+from .runtime.child.wire import DISK_FULL
 from .text import quoted
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def bisect(
     except MemoryError as error:
         raise SetupError("This process ran out of memory. Lower --memory-budget, or use smaller inputs.") from error
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL:
             raise
         raise SetupError(
             f"The disk is full. Free space in {quoted(tempfile.gettempdir())} and {quoted(str(directory))}, "

@@ -90,7 +90,9 @@ class Run:
         folder = self._scratch / f"backend-{len(self._backends)}"
         folder.mkdir()
         plugins = [str(Path(path).resolve()) for path in options.plugins]
-        backend = Backend(name, folder, self._clock, str(python) if python else None, plugins, options.timeout, options.tf32)
+        backend = Backend(
+            name, folder, self._clock, str(python) if python else None, plugins, options.timeout, options.tf32
+        )
         self._backends.append(backend)
         return backend
 
@@ -138,6 +140,9 @@ class Run:
         if index:
             recording = _record(oracle, cases[index][1])
             outside.read(recording, index)
+        borrowed = listing(sorted(reference.kernels.borrowed))
+        if borrowed:
+            report.notices.append(f"ONNX Runtime has no kernel for {borrowed} here, so ONNX's own reference ran those.")
         report.sample = cases[index][0].label
         report.notices[:0] = cases[index][0].notices
         outside.run_engine(recording)
@@ -154,9 +159,6 @@ class Run:
         self._clock.limit = options.time_limit or math.inf
         self._write_findings(oracle, investigation, isinstance(stopped, KeyboardInterrupt))
         report.notices += [*investigation.notices, *outside.notices]
-        if reference.kernels.borrowed:
-            borrowed = listing(sorted(reference.kernels.borrowed))
-            report.notices.append(f"ONNX Runtime has no kernel for {borrowed} here, so ONNX's own reference ran those.")
         conclude(report, investigation, options.build_only, _stopped(stopped) if stopped else None)
         if options.workaround and investigation.faults and stopped is None:
             report.workaround = find_workaround(oracle, investigation, report.directory)

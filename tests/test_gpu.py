@@ -79,7 +79,7 @@ def replay(report, folder):
 def test_awkward_tensors_agree(tmp_path):
     model = parse(
         """g (float[N, 6] x, int64[2] shape, bool[N, 6] mask, float scale, float[0, 6] none, float16[3] half)
-             => (float[?, ?] y, int64[2, ?] found, float[] total, float16[3] twice, float[0, 6] still) {
+             => (float[?, ?] y, int64[2, ?] found, float total, float16[3] twice, float[0, 6] still) {
             masked = Where(mask, x, scale)
             joined = Concat<axis = 0>(masked, none)
             clipped = Clip(joined, , scale)

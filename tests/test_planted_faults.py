@@ -96,7 +96,7 @@ def test_a_fault_that_comes_and_goes(run, seed, flaky, tmp_path):
     model = random_graph(seed, 12)
     nodes = joined_pair(model, seed) if "fused" in flaky else pick(model, seed)
     # These draws start with a failure and soon pass: a fault that never shows, or always does, is no flaky one.
-    (tmp_path / "python-0.count").write_bytes(b"." * (0, 2, 13)[seed])
+    (tmp_path / "python-0.count").write_bytes(b"." * (3, 5, 13)[seed])
     report = run(model, INPUTS, [{"effect": "shift", "nodes": nodes, **flaky}])
     (finding,) = report.findings
     assert_exact(report, finding, nodes, "mismatch")

@@ -10,8 +10,9 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, numpy_helper, version_converter
 
-from .graph import Graph, nested_nodes, subgraphs
-from .save import to_model
+from .graph import Graph, Node, nested_nodes, subgraphs
+from .rename import rename_in_node
+from .save import is_consistent, to_model
 from .values import BFLOAT16, FLOAT32
 
 _FIRST_BF16_OPSET = 22
@@ -38,11 +39,44 @@ def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = ()) -> G
         )
         if bfloat:
             _retarget(model.graph, graph)
-        converted = Graph.of_model(model)
-        onnx.shape_inference.infer_shapes(to_model(converted, large_weights=False), check_type=True, strict_mode=True)
+        converted = _without_round_trips(Graph.of_model(model), graph)
     except Exception as error:
         raise ConversionError(str(error).strip().splitlines()[0] if str(error).strip() else repr(error)) from error
-    return dataclasses.replace(converted, declared={})
+    converted = dataclasses.replace(
+        converted,
+        declared={name: converted.declared[name] for name in graph.declared.keys() & converted.declared.keys()},
+    )
+    if not is_consistent(converted) and is_consistent(graph):
+        raise ConversionError("its types do not fit together")
+    return converted
+
+
+def _without_round_trips(converted: Graph, original: Graph) -> Graph:
+    """The converter casts down and up again between two nodes that it leaves in fp32, which loses their range."""
+    own = {node.name for node in original.nodes}
+
+    def added_cast(node: Node | None, *types: int) -> bool:
+        return node is not None and node.op_type == "Cast" and node.name not in own and node.attribute("to") in types
+
+    sources = {}
+    for node in converted.nodes:
+        down = converted.producer.get(node.inputs[0]) if added_cast(node, TensorProto.FLOAT) else None
+        if down is not None and added_cast(down, TensorProto.FLOAT16, TensorProto.BFLOAT16):
+            sources[node] = down.inputs[0]
+    renames = {node.outputs[0]: name for node, name in sources.items() if node.outputs[0] not in converted.output_names}
+    nodes = []
+    for node in converted.nodes:
+        if node in sources and node.outputs[0] not in renames:
+            nodes.append(Node(onnx.helper.make_node("Identity", [sources[node]], node.outputs, node.name)))
+        elif renames.keys().isdisjoint(node.inputs):
+            nodes += [] if node in sources else [node]
+        else:
+            nodes.append(node.edited(lambda proto: rename_in_node(proto, lambda name: renames.get(name, name))))
+    graph = dataclasses.replace(converted, nodes=nodes)
+    used = {*graph.consumers, *graph.output_names}
+    return dataclasses.replace(
+        graph, nodes=[node for node in nodes if node.name in own or used.intersection(node.outputs)]
+    )
 
 
 def _without(model: onnx.ModelProto, type_name: str) -> set[str]:

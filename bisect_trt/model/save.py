@@ -76,5 +76,14 @@ def save_model(graph: Graph, path: Path, inline_limit: int = INLINE_LIMIT) -> No
     path.write_bytes(model.SerializeToString())
 
 
+def is_consistent(graph: Graph) -> bool:
+    """Whether ONNX's own inference accepts the graph's types and shapes, as the checker's full check demands."""
+    try:
+        onnx.shape_inference.infer_shapes(to_model(graph, large_weights=False), check_type=True, strict_mode=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return False
+    return True
+
+
 def tensor_info(name: str, dtype: np.dtype, shape: tuple[int | str | None, ...] | None) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type(dtype), shape)

@@ -27,6 +27,8 @@ from ..text import shape_text
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "ai.onnx.preview.training", "com.microsoft")
 _DROPPED_FIELDS = ("doc_string", "metadata_props", "denotation", "quantization_annotation", "device_configurations")
 _SEEDS = 3
+# A model with seeded random weights must not get those same weights back.
+_SALT = 0x5EED_0FF
 _CUSTOM = "custom operators"
 _PATH = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\:'\"]+)+[/\\]")
 
@@ -102,7 +104,7 @@ class _Scrubber:
         self.structural: set[str] = set()
         self.real = ["the operators, their attributes and the shapes"]
         self._keep = real
-        self._random = np.random.default_rng(seed)
+        self._random = np.random.default_rng([_SALT, seed])
         model = to_model(case.graph)
         self._functions = {(function.domain, function.name) for function in model.functions}
         every = [

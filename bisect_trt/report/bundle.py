@@ -19,7 +19,7 @@ from ..errors import BisectError
 from ..model.case import Case
 from ..model.load import load_model
 from ..model.rename import renamed
-from ..model.save import save_model
+from ..model.save import is_consistent, save_model, tensor_info
 from ..model.spec import TensorSpec
 from ..results import Finding
 from ..runtime.backend import Backend, Job
@@ -72,7 +72,7 @@ class Bundler:
             anonymous = anonymize(fault, self._oracle)
             shared, real = anonymous.fault, anonymous.real
             (self._directory / f"{folder.name}-names.json").write_text(json.dumps(anonymous.names, indent=2) + "\n")
-        case = _plainly_named(shared.probe.case)
+        case = _checkable(_plainly_named(shared.probe.case))
         graph = self._backend.as_built(case.graph, self._oracle.settings)
         save_model(graph, folder / "repro.onnx")
         write_npz(folder / "inputs.npz", case.feeds)
@@ -223,6 +223,18 @@ def _plainly_named(case: Case) -> Case:
     free = (name for index in range(2 * len(taken) + 1) if (name := f"tensor_{index}") not in taken)
     changes = {name: next(free) for name in names if not _PLAIN_NAME.fullmatch(name)}
     return renamed(case, lambda name: changes.get(name, name)) if changes else case
+
+
+def _checkable(case: Case) -> Case:
+    """ONNX infers a few sizes otherwise than runtimes compute them. Then the checker accepts only unstated ones."""
+    if is_consistent(case.graph):
+        return case
+    specs = map(TensorSpec.of, case.graph.outputs)
+    outputs = [
+        info if spec.dtype is None else tensor_info(spec.name, spec.dtype, (None,) * len(spec.shape or ()))
+        for info, spec in zip(case.graph.outputs, specs, strict=True)
+    ]
+    return dataclasses.replace(case, graph=dataclasses.replace(case.graph, outputs=outputs))
 
 
 def _under_names(probe: Probe, case: Case) -> Probe:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 import shlex
 from collections.abc import Mapping
@@ -12,7 +14,6 @@ import numpy as np
 
 from ..model.case import Shape
 from ..model.spec import TensorSpec
-from ..model.values import widen
 from ..runtime.backend import Runtime
 from ..runtime.child.providers import PROVIDERS, provider_options
 from ..search.oracle import Probe
@@ -75,9 +76,6 @@ def write_script(recipe: Recipe, folder: Path) -> None:
 
 def polygraphy_command(recipe: Recipe, folder: Path) -> str:
     """Write the JSON files that Polygraphy reads, and return its command."""
-    from polygraphy.comparator import IterationResult, RunResults
-    from polygraphy.json import to_json
-
     runtime, settings, feeds = recipe.runtime, recipe.settings, recipe.probe.case.feeds
     words = ["polygraphy", "run", "repro.onnx"]
     if runtime.is_tensorrt:
@@ -94,13 +92,12 @@ def polygraphy_command(recipe: Recipe, folder: Path) -> str:
     else:
         words += ["--onnxrt", "--providers", runtime.name.removeprefix("ort:")]
     if feeds:
-        (folder / "inputs.json").write_text(to_json([{name: _plain(array) for name, array in feeds.items()}]))
+        (folder / "inputs.json").write_text(json.dumps([{name: _encoded(array) for name, array in feeds.items()}]))
         words += ["--load-inputs", "inputs.json"]
     if recipe.tolerances:
-        result = IterationResult(
-            {name: _plain(array) for name, array in recipe.expected.items()}, runner_name="reference"
-        )
-        (folder / "expected.json").write_text(to_json(RunResults([("reference", [result])])))
+        outputs = {name: _tagged("LazyArray", values=_encoded(array)) for name, array in recipe.expected.items()}
+        result = _tagged("IterationResult", outputs=outputs, runtime=None, runner_name="reference")
+        (folder / "expected.json").write_text(json.dumps(_tagged("RunResults", lst=[["reference", [result]]])))
         words += ["--load-outputs", "expected.json"]
         for index, flag in enumerate(("--atol", "--rtol")):
             words += [flag, *(f"{name}:{limits[index]:g}" for name, limits in recipe.tolerances.items())]
@@ -149,8 +146,15 @@ def _key(name: str) -> str:
     return f"'{name}'" if ":" in name else name
 
 
-def _plain(array: np.ndarray) -> np.ndarray:
+def _tagged(polygraphy_class: str, **fields: object) -> dict[str, object]:
+    """An object in Polygraphy's JSON. Its own encoder imports PyTorch where that is installed, which takes seconds."""
+    return {**fields, "polygraphy_class": polygraphy_class}
+
+
+def _encoded(array: np.ndarray) -> dict[str, object]:
     """Polygraphy stores arrays as .npy, which has neither bf16 nor objects."""
-    if array.dtype == object:
-        return array.astype(str)
-    return widen(array).astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+    if array.dtype == object or array.dtype.type.__module__ == "ml_dtypes":
+        array = array.astype(str if array.dtype == object else np.float32)
+    stream = io.BytesIO()
+    np.save(stream, array, allow_pickle=False)
+    return _tagged("ndarray", array=base64.b64encode(stream.getvalue()).decode())

@@ -75,7 +75,7 @@ def agreement(probe: Probe, backend: str, amplified: bool) -> str:
     form = probe.comparison.coarsest
     if amplified or not math.isfinite(found.allowed):
         return f"{start}, but every node is right on its own, and the model magnifies {form.name} rounding."
-    if form is FP32:
+    if form is FP32 or found.error < FP32.unit:
         return f"{start}, which is ordinary fp32 rounding."
     return f"{start}, which is ordinary {form.name} rounding (estimated at {error_text(found.typical)})."
 

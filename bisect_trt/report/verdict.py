@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..results import Report, Status
 from ..search.investigation import Investigation
-
 from .sentences import agreement
 
 

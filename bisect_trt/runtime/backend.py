@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import logging
+import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -129,7 +130,10 @@ class Backend:
         self._workers: dict[str, Worker] = {}
         self._numbers = itertools.count()
         self._overlap = False
-        self._environment = {"TMPDIR": str(scratch)}
+        self._environment = {
+            "TMPDIR": str(scratch),
+            "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY", "1"),
+        }
         if name == "ort:tensorrt":
             # That provider has no TF32 option, and builds its engine during the first run.
             self._environment.update({} if tf32 else {"NVIDIA_TF32_OVERRIDE": "0"})
@@ -137,10 +141,9 @@ class Backend:
         self.worker("search")
 
     def overlap_builds(self) -> None:
-        """Start every worker now, since TensorRT takes seconds to load, and let two builds run at once."""
+        """Let two builds run at once, and start workers ahead of their jobs, since TensorRT takes seconds to load."""
         self._overlap = True
         self.worker("confirm")
-        self.worker("fresh")
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -189,6 +192,8 @@ class Backend:
         worker = self.worker(role)
         worker.submit(message, self.timeouts)
         started = self._clock.elapsed
+        if self._overlap and "fresh" not in self._workers:
+            self.worker("fresh")
         self.builds += job.engine is None
 
         def finish() -> Outcome:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
+import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -58,6 +59,8 @@ class Kernels:
     """`device` is "cpu", "cuda", or "onnx" for ONNX's own Python implementation, the third opinion."""
 
     def __init__(self, device: str) -> None:
+        # Models are often private, and the telemetry also leaves a file in the temporary folder.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
             import onnxruntime
         except ImportError as error:
@@ -96,7 +99,10 @@ class Kernels:
         types = tuple((value.dtype, type(value.data)) for _, value in present)
         key = node.signature, graph.opsets.get(node.domain), types, threaded
         feeds = {name: _carried(value) for name, value in present}
+        rejection = None
         for device in _FALLBACKS[self.device]:
+            if device == "onnx" and rejection is not None:
+                raise RunFailed(node, rejection) from rejection
             shapes = (
                 tuple(np.shape(value.data) for _, value in present if value.is_tensor) if device == "shaped" else ()
             )
@@ -109,8 +115,7 @@ class Kernels:
             except MemoryError:
                 raise
             except Exception as error:
-                if device == "shaped":
-                    raise RunFailed(node, error) from error
+                rejection = rejection or (error if device in ("cpu", "shaped") else None)
                 continue
             if device == "onnx":
                 self.borrowed.add(node.op_type)

@@ -69,14 +69,14 @@ class Cutter:
         profile = {name: self._ranges[name] for name in feeds if name in self._ranges} if dynamic else {}
         return Case(Graph(chosen, inputs, infos, weights, self.graph.header, declared), feeds, profile)
 
-    def without(self, removed: Collection[Node]) -> Case | None:
+    def without(self, removed: Collection[Node], dynamic: bool = False) -> Case | None:
         """The rest of the case, with recorded values in place of what the removed nodes computed."""
         gone = set(removed)
         for node in self.graph.nodes:
             if any(self.graph.producer.get(name) in gone and not self.feedable(name) for name in node.inputs):
                 gone.add(node)
         rest = [node for node in self.graph.nodes if node not in gone and node.op_type != "Constant"]
-        return self.cut(rest, dynamic=self.has_dynamic_shapes, banned=gone) if rest else None
+        return self.cut(rest, dynamic=dynamic and self.has_dynamic_shapes, banned=gone) if rest else None
 
     def feedable(self, name: str) -> bool:
         """Whether the backend can be handed this value unharmed."""

@@ -30,6 +30,8 @@ _SUSPECT_BUILDS = 3
 _FLAKY_CONFIRMATIONS = 6
 # An error above this share of an output is not called rounding merely because a wide envelope allows it.
 _VISIBLE_ERROR = 0.1
+# An error below this needs no estimate of rounding beside it.
+_FP32_NOISE = 1e-5
 
 
 class Investigation:
@@ -49,12 +51,17 @@ class Investigation:
         self._runs = oracle.backend.runtime.can_run and not build_only
         self._scan: Scan | None = None
         self._unplaced: Probe | None = None
+        self._harmless: list[Node] = []
 
     def run(self) -> None:
         recording, job = self.recording, Job(run=self._runs, reuse=True)
+        self.oracle.report("Building the untouched model")
+        ticket = self.oracle.backend.start(recording.case, self.oracle.settings, job, role="confirm")
         while True:
-            cutter, removed = self._examine(self.oracle.cutter(recording), job)
-            rest = cutter.without(removed) if removed else None
+            cutter, removed = self._examine(self.oracle.cutter(recording), job, ticket)
+            # A cut gives each new input sizes of its own, which can break a build that the model would not. That is
+            # risked only where the cut is the one check that the model gets.
+            rest = cutter.without(removed, dynamic=not self.faults) if removed else None
             if rest is None:
                 break
             self.oracle.report("Checking the rest of the model")
@@ -64,9 +71,19 @@ class Investigation:
             if parse_only and not job.parse_only:
                 self.notices.append("The rest of the model was parsed but not built. Run again once it parses.")
             job = Job(run=job.run and not guessing and not parse_only, parse_only=parse_only, cache=True)
+            ticket = self.oracle.backend.start(rest, self.oracle.settings, job)
+            if ticket.outcome.status == "built":
+                break
             recording = self.oracle.record(rest)
         if self.checked is None and self._runs and not self.faults:
             self.doubt = self.doubt or "Every node is random or unknown to ONNX Runtime, so none could be compared."
+        involved = {node for fault in self.faults for node in fault.cut.graph.nodes}
+        self.notices += [
+            f"With every tensor marked, {node!r} differs beyond rounding. "
+            "That does not show in the untouched model's outputs, so it is no finding."
+            for node in dict.fromkeys(self._harmless)
+            if node not in involved
+        ]
         for fault in self.faults:
             if fault.cause is not None:
                 self.oracle.report(f"Shrinking the repro of {fault.cause!r}")
@@ -82,12 +99,9 @@ class Investigation:
             members = principals(probe.case.graph.nodes)
             self._add(Fault(probe, probe.case, members[0] if len(members) == 1 else None))
 
-    def _examine(self, cutter: Cutter, job: Job) -> tuple[Cutter, list[Node]]:
+    def _examine(self, cutter: Cutter, job: Job, ticket: Ticket) -> tuple[Cutter, list[Node]]:
         """Find what is wrong with one case, and return the nodes to take out before looking for more."""
         oracle, recording = self.oracle, cutter.recording
-        if self.whole is None:
-            oracle.report("Building the untouched model")
-        ticket = oracle.backend.start(recording.case, oracle.settings, job, role="confirm")
         effects = None
         if job.run and not recording.foreign:
             comparison = oracle.judge.compare(
@@ -201,10 +215,7 @@ class Investigation:
                 unconfirmed += [] if found else hypothesis.nodes
             else:
                 found = []
-                self.notices.append(
-                    f"With every tensor marked, {hypothesis.nodes[0]!r} differs beyond rounding. "
-                    "That does not show in the untouched model's outputs, so it is no finding."
-                )
+                self._harmless.append(hypothesis.nodes[0])
             if found:
                 known.append(hypothesis)
                 removed += found
@@ -305,7 +316,8 @@ class Investigation:
 
     def _doubt_wide_envelope(self, probe: Probe, marked: dict[str, np.ndarray]) -> None:
         assert probe.comparison is not None
-        probe.comparison.prepare()
+        if any(found.error > _FP32_NOISE for found in probe.judgements.values()):
+            probe.comparison.prepare()
         probe.judgements = probe.comparison.rate(probe.actual)
         for name, found in probe.judgements.items():
             seen = relative_error(probe.comparison.expected[name], marked[name]) if name in marked else 0
@@ -348,7 +360,10 @@ class Investigation:
         else:
             earlier, later = sorted((first, fault), key=lambda item: item.position)
             assert later.cause is not None
-            earlier.also += [later.cause.ref(), *later.also]
+            places = (later.cause.ref(), *later.also)
+            earlier.also += [
+                place for place in places if place not in (*earlier.also, earlier.cause and earlier.cause.ref())
+            ]
             earlier.twins += [later.cut.graph.nodes, *later.twins]
             self.faults[self.faults.index(first)] = earlier
         self.faults.sort(key=lambda item: item.position)

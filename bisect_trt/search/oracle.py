@@ -17,7 +17,7 @@ from ..compare.envelope import Judgement
 from ..compare.formats import BF16, FP16, Precision
 from ..model.case import Case
 from ..model.graph import Graph, Node
-from ..model.save import tensor_info
+from ..model.save import is_consistent, tensor_info
 from ..model.values import FLOAT32
 from ..runtime.backend import Backend, Job
 from ..runtime.kernels import CannotRun
@@ -101,7 +101,8 @@ class Oracle:
         except CannotRun:
             return None
         nodes = case.graph.ancestors(case.graph.output_names)
-        return cutter.cut(nodes, case.graph.output_names, dynamic) if nodes else None
+        cut = cutter.cut(nodes, case.graph.output_names, dynamic)
+        return cut if nodes and is_consistent(cut.graph) else None
 
     def probe(self, case: Case, like: Failure | None = None, again: bool = False) -> Probe:
         """Go only as far as a failure `like` this one needs. `again` builds afresh, whatever is cached."""

@@ -45,7 +45,13 @@ def remedies(fault: Fault, graph: Graph, settings: Settings, runtime: Runtime) -
     else:
         if len(group) > 1 and not fault.shapes:
             yield from _barriers(fault, places)
-        yield from _equivalents(graph, everything, [node.name for node in group])
+        # A wrong shape is one node's doing, whichever others it takes to show.
+        blamed = {
+            fault.cause.position[0],
+            *(node.position[0] for node in everything if not fault.shapes or node.signature == fault.cause.signature),
+        }
+        nodes = [node for node in graph.nodes if node.position[0] in blamed]
+        yield from _equivalents(graph, nodes, [node.name for node in nodes])
         if settings.fp16 or settings.bf16 or any(a.dtype.itemsize == 2 for a in fault.cut.feeds.values()):
             yield _in_fp32(everything, settings, runtime, constrain=bool(runtime.precision_flags))
     if fault.kind != "parse_error":

@@ -6,6 +6,8 @@ fused    the fault needs the other nodes' results to be no outputs
 dynamic  the fault needs a dynamic input
 inside   the fault needs its node to be in a body
 value    the fault needs this number in a weight
+stall_below  hang on a graph of fewer nodes than this, and note that in the counter
+strict   on its own: round every fp16 tensor, as a GPU does and ONNX Runtime on the CPU does not
 rate     the share of builds that have it; run_rate is the share of runs
 """
 
@@ -30,7 +32,7 @@ def chance(rate):
     counter = Path(os.environ["PLANTED_COUNTER"])
     with counter.open("ab") as stream:
         stream.write(b".")
-    return random.Random(counter.stat().st_size).random() < rate
+    return random.Random(f"draw {counter.stat().st_size}").random() < rate
 
 
 def scopes(model):
@@ -91,6 +93,12 @@ class FaultySession:
     def __init__(self, path, *arguments, **keywords):
         model = onnx.load(path)
         self.faults = []
+        if {"strict": True} in FAULTS:
+            self.right = RealSession(path, *arguments, **keywords)
+            from onnx.reference import ReferenceEvaluator
+
+            self.wrong = ReferenceEvaluator(model)
+            return
         found = [(fault, sites(model, fault)) for fault in FAULTS]
         for fault, places in found:
             if not places or ("rate" in fault and not chance(fault["rate"])):
@@ -100,7 +108,7 @@ class FaultySession:
             if effect in ("crash", "kill"):
                 os.write(2, b"planted last words\n")
                 os.kill(os.getpid(), signal.SIGSEGV if effect == "crash" else signal.SIGKILL)
-            if effect == "hang":
+            if effect == "hang" or (len(model.graph.node) < fault.get("stall_below", 0) and chance(1)):
                 time.sleep(600)
             if effect in ("build_error", "oom"):
                 raise RuntimeError(fault.get("message", "CUDA error: out of memory"))
@@ -115,7 +123,7 @@ class FaultySession:
                 raise RuntimeError(fault["message"])
             if "run_rate" in fault and not chance(fault["run_rate"]):
                 return self.right.run(*arguments)
-        return self.wrong.run(*arguments)
+        return [np.asarray(array) for array in self.wrong.run(*arguments)]
 
     def __getattr__(self, name):
         return getattr(self.right, name)

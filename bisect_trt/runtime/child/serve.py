@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import hashlib
 import importlib.util
 import json
@@ -21,7 +20,7 @@ import numpy as np
 
 from .install import install_hint
 from .machine import describe_machine, installed_packages
-from .wire import PREFIX, Failed, Tensor, read_tensor, write_tensors
+from .wire import DISK_FULL, PREFIX, Failed, Tensor, read_tensor, write_tensors
 
 _PR_SET_PDEATHSIG = 1
 _REPEAT_SECONDS = 1.0
@@ -93,7 +92,7 @@ def _answer(runner: Any, job: dict[str, Any], send: Send) -> dict[str, Any]:
     except MemoryError:
         reply = {"status": "environment", "message": "The backend ran out of memory. Free some and try again."}
     except OSError as error:
-        reply = {"status": "environment", "message": str(error), "disk_full": error.errno == errno.ENOSPC}
+        reply = {"status": "environment", "message": str(error), "disk_full": error.errno in DISK_FULL}
     except Exception as error:
         # The runtimes' own refusals arrive as Failed. This is our glue's error, and must not be blamed on a node.
         reply = {"status": "environment", "message": f"The worker failed: {type(error).__name__}: {error}"}

@@ -39,6 +39,8 @@ class TrtRunner:
     def __init__(self, backend: str, plugins: list[str], has_gpu: bool) -> None:
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if backend == "tensorrt-rtx" else "0"
         self.trt: Any = importlib.import_module(backend.replace("-", "_"))
+        # Polygraphy imports PyTorch wherever it is installed, only to recognise its tensors. That takes seconds.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         importlib.import_module("polygraphy.backend.trt")
         self.backend = backend
         self.has_gpu = has_gpu

@@ -1,0 +1,127 @@
+"""Rounding, lost range and a wrong backend are three different things."""
+
+import numpy as np
+import onnx
+import pytest
+from faults import assert_answer, files, repro_nodes, rows
+from graphs import normal, parse
+
+from bisect_trt.clock import Clock
+from bisect_trt.compare.comparison import Judge, worst
+from bisect_trt.compare.formats import FP16, Precision
+from bisect_trt.compare.metrics import classify
+from bisect_trt.model.case import Case
+from bisect_trt.model.graph import Graph
+from bisect_trt.runtime.reference import Reference
+
+# Computes with numpy in the model's own types, so fp16 really overflows.
+STRICT = [{"strict": True}]
+
+
+def comparison(text, feeds, precision=None, **weights):
+    judge = Judge(Reference("cpu", Clock()), precision or Precision())
+    return judge.compare(Case(Graph.of_model(parse(text, **weights)), feeds))
+
+
+def test_overflow_is_the_models_fault_and_casts_repair_it(run):
+    (row,) = [row for row in rows("tensorrt") if row["case"] == "zero_rmsnorm_fp16"]
+    report = run(*files(row["case"]), STRICT, workaround=True)
+    assert_answer(report, row)
+    assert report.findings[0].blame == "overflow"
+    assert report.summary == "The model overflows fp16 at 'square' (Mul), so 'normalize' (Div) gives zeros."
+    assert report.workaround.changes == [
+        "Kept 'square', 'reducemean_3', 'add_4', 'sqrt_5' in fp32 with explicit casts."
+    ]
+    repaired = report.directory / "workaround.onnx"
+    onnx.checker.check_model(str(repaired), full_check=True)
+    assert run(repaired, files(row["case"])[1], STRICT).verdict == "agree"
+
+
+NORMALIZE = """g (float[4, 8] x) => (float[4, 8] y) {
+    a = Neg(x)  square = Mul(a, a)  mean = ReduceMean<axes = [1]>(square)  root = Sqrt(mean)  unit = Div(a, root)
+    y = Tanh(unit)
+}"""
+
+
+@pytest.mark.parametrize(("scale", "blame"), [(1000, "overflow"), (2e-5, "underflow")])
+def test_lost_range_under_the_fp16_flag(run, scale, blame):
+    inputs = {"x": normal(4, 8, scale=scale)}
+    assert run(parse(NORMALIZE), inputs, STRICT).verdict == "agree"
+    report = run(parse(NORMALIZE), inputs, STRICT, fp16=True, workaround=True)
+    (finding,) = report.findings
+    assert (finding.blame, finding.cause.name, finding.verified) == (blame, "square", True)
+    assert finding.kind in ("zero", "nonfinite")
+    assert "Cast" in {node.op_type for node in repro_nodes(report.directory / finding.repro)}
+    assert report.workaround.verified
+    assert run(report.directory / "workaround.onnx", inputs, STRICT).verdict == "agree"
+
+
+def test_a_mask_that_overflows_harmlessly_is_no_fault(run):
+    model = parse(
+        """g (float16[4, 8] x, float16[4, 8] hide) => (float16[4, 8] y) {
+            mask = Mul(hide, lowest)  twice = Add(mask, mask)  scores = Add(x, twice)  y = Softmax(scores)
+        }""",
+        lowest=np.float16(-65504),
+    )
+    inputs = {"x": normal(4, 8, dtype=np.float16), "hide": np.tile(np.arange(8) > 4, (4, 1)).astype(np.float16)}
+    assert run(model, inputs, STRICT).verdict == "agree"
+
+
+def test_ordinary_rounding_is_named_and_measured(run):
+    report = run(*files("healthy_transformer"), STRICT, fp16=True)
+    assert report.verdict == "agree"
+    assert "ordinary fp16 rounding (estimated at" in report.summary
+
+
+def test_a_wrong_node_in_fp16_is_still_the_backends_fault(run):
+    report = run(*files("healthy_transformer"), [{"effect": "zero", "nodes": ["add_6"]}], fp16=True)
+    assert [(finding.cause.name, finding.blame) for finding in report.findings] == [("add_6", "backend")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "step",
+    ["Floor(product)", "Round(product)", "Cast<to = 6>(product)", "Greater(product, x)", "ArgMax<axis = 1>(product)"],
+)
+def test_a_step_that_flips_on_rounding_is_no_fault(seed, step):
+    x, w = normal(256, 256, seed=seed), normal(256, 256, seed=seed + 9)
+    text = f"g (float[256, 256] x) => (float y) {{ product = MatMul(x, w) y = {step} }}"
+    exact = comparison(text, {"x": x}, Precision(half=FP16), w=w)
+    rounded = comparison(
+        text, {"x": x.astype(np.float16).astype(np.float32)}, w=w.astype(np.float16).astype(np.float32)
+    )
+    assert worst(exact.rate(rounded.expected)) <= 1
+    assert worst(exact.rate({"y": np.roll(exact.expected["y"], 1)})) > 1
+
+
+def test_ties_in_top_k_may_come_in_any_order():
+    text = "g (float[6] x) => (float[3] top, int64[3] at) { top, at = TopK(x, k) }"
+    found = comparison(text, {"x": np.array([0, 5, 5, 5, 1, 2], np.float32)}, k=np.array([3]))
+    assert worst(found.rate({"top": np.full(3, 5, np.float32), "at": np.array([3, 1, 2])})) <= 1
+    assert worst(found.rate({"top": np.array([5, 5, 2], np.float32), "at": np.array([1, 2, 5])})) > 1
+
+
+def test_huge_elements_do_not_hide_an_error_in_the_rest():
+    x = np.where(np.arange(400) % 2, -1e9, normal(400)).astype(np.float32)
+    found = comparison("g (float[400] x) => (float[400] y) { y = Add(x, x) }", {"x": x})
+    assert found.rate({"y": 2 * x + 1})["y"].kind == "mismatch"
+
+
+def test_integers_are_compared_exactly():
+    x = np.array([2**60, 7])
+    found = comparison("g (int64[2] x) => (int64[2] y) { y = Identity(x) }", {"x": x})
+    assert (found.rate({"y": x})["y"].kind, found.rate({"y": x + np.array([1, 0])})["y"].kind) == (None, "mismatch")
+
+
+def test_a_tensor_that_is_zero_on_the_reference_too_has_not_collapsed(run):
+    model = parse("g (float[8] x) => (float[8] y) { a = Abs(x) n = Neg(a) y = Relu(n) }")
+    report = run(model)
+    assert (report.verdict, report.rows[-1].zeros, report.rows[-1].status) == ("agree", 1, "ok")
+    assert classify(np.array([0.0, 0, 0, 1]), np.array([0.0, 0, 0, 2])) == "mismatch"
+
+
+def test_random_operators_are_stepped_over(run):
+    model = parse("g (float[8] x) => (float[8] y) { noise = RandomNormalLike(x) a = Add(x, noise) y = Softsign(a) }")
+    report = run(model)
+    assert (report.verdict, [row.status for row in report.rows]) == ("agree", ["unchecked", "ok", "ok"])
+    assert run(model, None, [{"effect": "zero", "nodes": ["y"]}]).findings[0].cause.name == "y"

@@ -1,0 +1,83 @@
+"""Remedies: each gives an equivalent graph, and none is offered unless it works on the whole model."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from faults import files
+from graphs import chain, normal, parse
+
+from bisect_trt.clock import Clock
+from bisect_trt.model.case import Case
+from bisect_trt.model.load import load_model
+from bisect_trt.model.save import to_model
+from bisect_trt.runtime.reference import Reference
+from bisect_trt.search.recording import Recording
+from bisect_trt.workaround import equivalents, rewrites
+
+WARP = parse(
+    'g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) { a = Neg(x) y = GridSample<mode = "linear">(a, grid) }',
+    opset=20,
+    grid=normal(1, 3, 3, 2, scale=0.5),
+)
+SHAPED = parse(
+    "g (float[2, 4] x) => (float[2, 4] y) { size = Shape(x) flat = Flatten<axis = 0>(x) y = Reshape(flat, size) }"
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "rewrite", "shows"),
+    [
+        ("trilu_mask", "causal", equivalents.spell_defaults, "Trilu <upper: int = 1>"),
+        ("concat_shape", "pool", equivalents.pad_explicitly, "pads: ints = [1, 1, 0, 0]"),
+        ("concat_reduce", "mean", equivalents.to_opset(17), "axes: ints = [2]"),
+        (WARP, "y", equivalents.to_opset(19), '"bilinear"'),
+        ("healthy_transformer", "layernormalization_0", equivalents.expand_bodies, "Sqrt"),
+        (SHAPED, "y", rewrites.fold_constants, "size =  {2,4}"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_rewrite_keeps_the_results(saved, tmp_path, model, name, rewrite, shows):
+    path = files(model)[0] if isinstance(model, str) else saved(model)
+    original = onnxruntime.InferenceSession(path)
+    feeds = {item.name: normal(*item.shape) for item in original.get_inputs()}
+    graph = load_model(path)
+    recording = Recording(Case(graph, feeds), Reference("cpu", Clock()), tmp_path, 2**30)
+    rewritten = to_model(rewrite(graph, [node for node in graph.nodes if node.name == name], recording))
+    onnx.checker.check_model(rewritten, full_check=True)
+    assert shows in onnx.printer.to_text(rewritten)
+    got = onnxruntime.InferenceSession(rewritten.SerializeToString()).run(None, feeds)
+    np.testing.assert_allclose(got, original.run(None, feeds), atol=1e-5)
+
+
+def test_the_remedies_of_several_findings_are_combined(run):
+    model = parse(
+        "g (float[4, 8] x) => (float[4, 8] y) { a = Softsign(x) b = Neg(a) c = Exp(b) d = Sqrt(c) y = Neg(d) }", 18
+    )
+    faults = [{"effect": "shift", "ops": ["Softsign"]}, {"effect": "zero", "nodes": ["c", "d"], "fused": True}]
+    report = run(model, None, faults, workaround=True)
+    assert [change.split()[0] for change in report.workaround.changes] == ["Expanded", "Made"]
+    assert run(report.directory / "workaround.onnx", None, faults).verdict == "agree"
+
+
+def test_every_layer_with_the_fault_is_repaired(run):
+    faults = [{"effect": "shift", "ops": ["Add", "Neg"], "fused": True}]
+    report = run(chain(9), None, faults, workaround=True)
+    outputs = [info.name for info in onnx.load(report.directory / "workaround.onnx").graph.output]
+    assert outputs == ["t8", "t0", "t3", "t6"]
+
+
+def test_when_nothing_works_what_was_tried_is_listed(run):
+    report = run(chain(3), None, [{"effect": "shift", "nodes": ["n1"]}], workaround=True)
+    assert (report.workaround.verified, report.workaround.model) == (False, None)
+    assert "Lowered the optimisation level to 0. On the repro: it still fails (mismatch)." in report.workaround.tried
+    assert not (report.directory / "workaround.onnx").exists()
+
+
+def test_a_remedy_that_only_builds_is_not_offered(run, rtx):
+    report = run(*files("concat_shape"), backend="tensorrt-rtx", workaround=True)
+    if "gpu" in report.environment:
+        pytest.skip("needs a machine with no GPU")
+    assert not report.workaround.verified
+    assert report.workaround.tried[-1].endswith("explicit padding. It builds, but needs a GPU to be verified.")
+    assert not (report.directory / "workaround.onnx").exists()
