@@ -136,6 +136,10 @@ class Run:
         self._phase("Starting the backend")
         backend.check_settings(self._settings)
         self._describe(backend, reference)
+        if backend.converts(self._settings):
+            report.notices.append(
+                f"{report.backend} takes precision from the model's types, so it got a converted graph."
+            )
         index = self._failing_sample(oracle, cases) if len(cases) > 1 and not recording.foreign else 0
         if index:
             recording = _record(oracle, cases[index][1])
@@ -151,6 +155,13 @@ class Run:
         stopped = None
         try:
             investigation.run()
+            if investigation.refuted_on_cpu():
+                report.notices.append("ONNX Runtime is wrong on CUDA for this model, so the reference ran on the CPU.")
+                reference.kernels.device = "cpu"
+                self._describe(backend, reference)
+                oracle = oracle.with_settings(self._settings)
+                investigation = Investigation(oracle, _record(oracle, recording.case))
+                investigation.run()
             report.diagnoses = outside.diagnose(investigation)
         except (OutOfTime, KeyboardInterrupt) as stop:
             stopped = stop
@@ -190,10 +201,6 @@ class Run:
         report.backend, report.reference, report.flags = runtime.label, reference.label, self._settings.flags()
         facts = {"backend": runtime.label, "reference": reference.label, "bisect-trt": VERSION}
         report.environment = facts | runtime.machine | runtime.packages
-        if backend.converts(self._settings):
-            report.notices.append(
-                f"{runtime.label} takes precision from the model's types, so the graph was converted."
-            )
 
     def _save(self, backend: Backend) -> Report:
         report = self._report

@@ -22,7 +22,8 @@ CONTAINERS = {
         ["outer"],
     ),
     "scan": (
-        """outer = Scan(a) <num_scan_inputs = 1, scan_input_directions = [1], body = b (float[8] row) => (float[8] out) {
+        """outer = Scan(a) <num_scan_inputs = 1, scan_input_directions = [1], body = b (float[8] row)
+            => (float[8] out) {
             e = Exp(row) inner = Softsign(e) out = Neg(inner) }>""",
         ["outer"],
     ),

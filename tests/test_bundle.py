@@ -128,7 +128,8 @@ def plant_marker(message):
 SECRET_MODEL = """SECRET_graph (float[SECRET_n, 8] SECRET_x, bool SECRET_flag) => (float[SECRET_n, 8] SECRET_y) {
     SECRET_a = SECRET_domain.SECRET_Block<SECRET_slope = 0.3>(SECRET_x, SECRET_w)
     SECRET_y = If(SECRET_flag) <
-        then_branch = SECRET_then () => (float[SECRET_n, 8] SECRET_t) <float[8] SECRET_k = {1, 2, 3, 4, 5, 6, 7, 1234.5}> {
+        then_branch = SECRET_then () => (float[SECRET_n, 8] SECRET_t)
+            <float[8] SECRET_k = {1, 2, 3, 4, 5, 6, 7, 1234.5}> {
             SECRET_u = Mul(SECRET_a, SECRET_k) SECRET_t = Softsign(SECRET_u) },
         else_branch = SECRET_else () => (float[SECRET_n, 8] SECRET_e) { SECRET_e = Abs(SECRET_a) }>
 }

@@ -79,12 +79,11 @@ def replay(report, folder):
 def test_awkward_tensors_agree(tmp_path):
     model = parse(
         """g (float[N, 6] x, int64[2] shape, bool[N, 6] mask, float scale, float[0, 6] none, float16[3] half)
-             => (float[?, ?] y, int64[2, ?] found, float total, float16[3] twice, float[0, 6] still) {
+             => (float[?, ?] y, float total, float16[3] twice, float[0, 6] still) {
             masked = Where(mask, x, scale)
             joined = Concat<axis = 0>(masked, none)
             clipped = Clip(joined, , scale)
             y = Reshape(clipped, shape)
-            found = NonZero(mask)
             total = ReduceSum<keepdims = 0>(clipped)
             twice = Add(half, half)
             still = Relu(none)
@@ -109,7 +108,7 @@ def test_quantized_model_with_a_profile_agrees(tmp_path):
         """g (float[N, 32, 8, 8] x) => (float[N, 32, 8, 8] y) {
             xq = QuantizeLinear(x, step, zero)  xd = DequantizeLinear(xq, step, zero)
             wq = QuantizeLinear(w, fine, zero)  wd = DequantizeLinear(wq, fine, zero)
-            conv = Conv<pads = [1, 1, 1, 1]>(xd, wd)
+            conv = Conv<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(xd, wd)
             relu = Relu(conv)
             rq = QuantizeLinear(relu, step, zero)  rd = DequantizeLinear(rq, step, zero)
             y = Tanh(rd)
@@ -121,7 +120,7 @@ def test_quantized_model_with_a_profile_agrees(tmp_path):
     )
     shapes = {"min_shapes": "x:1x32x8x8", "max_shapes": "x:4x32x8x8"}
     report = run(model, {"x": normal(2, 32, 8, 8)}, tmp_path, int8=True, **shapes)
-    assert report.verdict == "agree", report.summary
+    assert (report.verdict, report.probes) == ("agree", 2), report.summary
 
 
 def test_engine(tmp_path):

@@ -255,3 +255,14 @@ def test_quantize_pairs_stay_with_their_operator(run):
     report = run(model, INPUTS, [{"effect": "shift", "nodes": ["op"]}], int8=True)
     assert_exact(report, report.findings[0], ["q1", "d1", "op", "q2", "d2"], "mismatch")
     assert report.findings[0].cause.name == "op"
+
+
+def test_the_kind_is_the_models_own_where_a_cut_goes_wrong_in_another_way(run):
+    pair = {"nodes": ["n3", "n4"], "fused": True}
+    report = run(
+        chain(9),
+        None,
+        [{"effect": "shift", "by": 0.01, "least_nodes": 9, **pair}, {"effect": "zero", "most_nodes": 8, **pair}],
+    )
+    assert (report.findings[0].kind, report.findings[0].verified) == ("mismatch", True)
+    assert "gives zeros" in report.summary

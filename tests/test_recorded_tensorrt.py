@@ -85,9 +85,9 @@ def test_the_cause_is_the_first_suspect_and_accounts_for_the_outputs(name, cause
     # The wrapped product is negative, and TensorRT's Mod of a negative number is wrong too.
     assert [suspect.node.name for suspect in scan.suspects] == [cause, *(["mod_2"] if name == "int64_hash" else [])]
     assert scan.suspects[0].ratio > 2
-    *others, last = suspect_hypotheses(scan, recorded.recording)
-    assert recorded.effects.explains(last, recorded.outputs, others)
-    assert recorded.effects.account_for([*others, last], recorded.outputs)
+    hypotheses = suspect_hypotheses(scan, recorded.recording)
+    assert recorded.effects.explains(hypotheses[0], recorded.outputs)
+    assert recorded.effects.account_for(hypotheses, recorded.outputs)
     assert list(recorded.rows.values())[-1].status == "inherited"
 
 

@@ -10,9 +10,14 @@ from bisect_trt.clock import Clock
 from bisect_trt.compare.comparison import Judge, worst
 from bisect_trt.compare.formats import FP16, Precision
 from bisect_trt.compare.metrics import classify
+from bisect_trt.compare.ranges import range_problem
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
+from bisect_trt.runtime import kernels
+from bisect_trt.runtime.kernels import Kernels
 from bisect_trt.runtime.reference import Reference
+from bisect_trt.search import investigation
+from bisect_trt.search.lost_range import with_half_ends
 
 # Computes with numpy in the model's own types, so fp16 really overflows.
 STRICT = [{"strict": True}]
@@ -125,3 +130,45 @@ def test_random_operators_are_stepped_over(run):
     report = run(model)
     assert (report.verdict, [row.status for row in report.rows]) == ("agree", ["unchecked", "ok", "ok"])
     assert run(model, None, [{"effect": "zero", "nodes": ["y"]}]).findings[0].cause.name == "y"
+
+
+def test_an_overflow_that_one_build_avoids_by_luck_is_still_reported(run, monkeypatch):
+    """ONNX Runtime stands in for a builder that kept the whole model in fp32, though not its cuts."""
+    inputs = files("zero_rmsnorm_fp16")
+    fault = [{"strict": True, "unless_outputs": ["tanh_8:0"]}]
+    assert run(*inputs, fault).verdict == "agree"
+    monkeypatch.setattr(investigation, "chooses_precision", lambda oracle: True)
+    report = run(*inputs, fault, workaround=True)
+    (finding,) = report.findings
+    assert (finding.kind, finding.cause.name, finding.symptom.name, finding.verified) == (
+        "zero",
+        "square",
+        "normalize",
+        True,
+    )
+    assert "happened to keep these nodes in fp32" in finding.notes[0]
+    assert report.workaround.verified
+
+
+def test_a_cut_can_be_typed_as_fp16_throughout():
+    case = with_half_ends(Case(Graph.of_model(parse(NORMALIZE)), {"x": normal(4, 8, scale=1000)}))
+    assert case.feeds["x"].dtype == np.float16
+    assert [info.type.tensor_type.elem_type for info in (*case.graph.inputs, *case.graph.outputs)] == [10, 10]
+    blame, node = range_problem(Judge(Reference("cpu", Clock()), Precision()).compare(case))
+    assert (blame, node.name, node.position) == ("overflow", "square", (1,))
+
+
+def test_a_reference_that_is_wrong_on_cuda_blames_no_node(run, monkeypatch):
+    right = Kernels.run
+
+    def wrong_on_cuda(self, node, graph, inputs):
+        values = right(self, node, graph, inputs)
+        shifted = self.device == "cuda" and node.op_type == "Tanh"
+        return [value._replace(data=value.data + 1) for value in values] if shifted else values
+
+    monkeypatch.setattr(Kernels, "cuda_problem", lambda self: None)
+    monkeypatch.setitem(kernels._FALLBACKS, "cuda", ("cpu",))
+    monkeypatch.setattr(Kernels, "run", wrong_on_cuda)
+    report = run(parse(NORMALIZE), {"x": normal(4, 8)})
+    assert (report.verdict, report.reference.endswith("(CPU)")) == ("agree", True)
+    assert "wrong on CUDA" in report.notices[0]

@@ -81,3 +81,10 @@ def test_a_remedy_that_only_builds_is_not_offered(run, rtx):
     assert not report.workaround.verified
     assert report.workaround.tried[-1].endswith("explicit padding. It builds, but needs a GPU to be verified.")
     assert not (report.directory / "workaround.onnx").exists()
+
+
+def test_an_output_outside_the_repro_is_found_on_the_whole_model(run):
+    faults = [{"effect": "shift", "nodes": ["n4", "n6"], "unless": "t2"}]
+    report = run(chain(12), None, faults, workaround=True)
+    assert report.workaround.changes == ["Made the result of 'n2' an extra output, which stops the fusion."]
+    assert run(report.directory / "workaround.onnx", None, faults).verdict == "agree"

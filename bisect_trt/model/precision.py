@@ -22,8 +22,8 @@ class ConversionError(Exception):
     """The converter gave no valid model. That is no fault of the backend's."""
 
 
-def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = ()) -> Graph:
-    """Compute in 16 bits between fp32 inputs and outputs. Nodes named in `keep` stay in fp32."""
+def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = (), keep_ends: bool = True) -> Graph:
+    """Compute in 16 bits. Nodes named in `keep` stay in fp32, and so do inputs and outputs with `keep_ends`."""
     from onnxruntime.transformers import float16
 
     logging.getLogger(float16.__name__).setLevel(logging.ERROR)
@@ -35,7 +35,7 @@ def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = ()) -> G
             model = version_converter.convert_version(model, _FIRST_BF16_OPSET)
         blocked = {*float16.DEFAULT_OP_BLOCK_LIST, *_without(model, "bfloat16" if bfloat else "float16")}
         model = float16.convert_float_to_float16(
-            model, keep_io_types=True, op_block_list=sorted(blocked), node_block_list=list(keep)
+            model, keep_io_types=keep_ends, op_block_list=sorted(blocked), node_block_list=list(keep)
         )
         if bfloat:
             _retarget(model.graph, graph)

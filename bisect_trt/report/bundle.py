@@ -163,8 +163,6 @@ class Bundler:
         judge = self._oracle.judge
         if fault.blame != "backend" or judge.tolerance:
             return []
-        if judge.reference.kernels.device == "cuda" and sides_with_backend(fault.probe, judge, "cpu"):
-            return [f"ONNX Runtime on the CPU agrees with {self._title} here. Run again with --reference cpu."]
         if sides_with_backend(fault.probe, judge, "onnx"):
             return [
                 f"ONNX's own reference implementation agrees with {self._title}, so ONNX Runtime may be the wrong side."

@@ -6,6 +6,7 @@ import contextlib
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
+from textwrap import shorten
 
 from rich.console import Console
 from rich.live import Live
@@ -88,7 +89,10 @@ def print_report(report: Report, console: Console, every_row: bool = False) -> N
     if report.workaround:
         _print_workaround(report, report.workaround, console)
     console.print()
-    for notice in (*report.notices[:10], *(f"The backend warned: {warning}" for warning in report.warnings[:3])):
+    for notice in (
+        *report.notices[:10],
+        *(f"The backend warned: {shorten(warning, 200)}" for warning in report.warnings[:3]),
+    ):
         console.print(Text.assemble(("Note: ", "yellow"), printable(notice)))
     if report.backend:
         facts = (

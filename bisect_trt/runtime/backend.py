@@ -231,6 +231,10 @@ class Backend:
         if worker is None or (not worker.alive and worker.stage != "start"):
             log = self._scratch / f"worker-{next(self._numbers)}.log"
             worker = Worker(self._python, self._name, self.plugins, log, self._clock, self._environment)
+            standby = self._workers.get("confirm")
+            if role == "search" and standby is not None and standby.alive and not standby.busy:
+                # After a crash, go on in the worker that is warm, and let the new one load meanwhile.
+                worker, self._workers["confirm"] = standby, worker
             self._workers[role] = worker
         return worker
 

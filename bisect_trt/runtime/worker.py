@@ -41,6 +41,7 @@ class Worker:
     ) -> None:
         self.stage = "start"
         self.reused = False
+        self.busy = False
         self._python = python
         self._log = log
         self._log_start = 0
@@ -99,7 +100,7 @@ class Worker:
         self.hello()
         self.stage, self._since, self._timeouts = "queued", time.monotonic(), timeouts
         self._log_start = self._log.stat().st_size
-        self._reply, self.reused = None, False
+        self._reply, self.reused, self.busy = None, False, True
         self._send(job)
 
     def wait(self, enough: Callable[[], bool]) -> bool:
@@ -128,7 +129,7 @@ class Worker:
     def collect(self) -> Outcome:
         self.wait(lambda: False)
         assert self._reply is not None
-        reply = dict(self._reply)
+        reply, self.busy = dict(self._reply), False
         if reply.pop("disk_full", False):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._log.parent))
         variants = [(TensorFile(variant["tensors"]), variant["count"]) for variant in reply.pop("variants", [])]

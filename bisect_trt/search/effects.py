@@ -124,11 +124,15 @@ class Effects:
         return self.strength(hypothesis) > _NOTICEABLE
 
     def explains(
-        self, hypothesis: Hypothesis, actual: Mapping[str, np.ndarray], known: Sequence[Hypothesis] = ()
+        self,
+        hypothesis: Hypothesis,
+        actual: Mapping[str, np.ndarray],
+        known: Sequence[Hypothesis] = (),
+        share: float = 0.5,
     ) -> bool:
-        """Whether it halves what the `known` faults leave unexplained of the backend's outputs."""
+        """Whether less than `share` is left of what the `known` faults do not explain of the backend's outputs."""
         before, after = self.predict(*known), self.predict(*known, hypothesis)
-        return before is not None and after is not None and distance(after, actual) < distance(before, actual) / 2
+        return before is not None and after is not None and distance(after, actual) < share * distance(before, actual)
 
     def account_for(self, hypotheses: Sequence[Hypothesis], actual: Mapping[str, np.ndarray]) -> bool:
         """Whether only rounding is left of the backend's error, once these faults are taken out of it."""
@@ -154,9 +158,9 @@ class Effects:
 
     def of_cut(self, wrong: Mapping[str, np.ndarray]) -> Hypothesis:
         """The hypothesis that the model computes these tensors as a cut of it did."""
-        values = {name: Value.of(array) for name, array in wrong.items()}
-        nodes = [self._graph.producer[name] for name in wrong]
-        return Hypothesis(nodes, Replay(list(wrong), self.recording.values, values))
+        values = {name: Value.of(array) for name, array in wrong.items() if name in self._graph.producer}
+        nodes = [self._graph.producer[name] for name in values]
+        return Hypothesis(nodes, Replay(list(values), self.recording.values, values))
 
     def range_hypotheses(self) -> Iterator[Hypothesis]:
         """The nodes where values first leave fp16's range, like ones together, overflow before underflow."""

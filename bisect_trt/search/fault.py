@@ -56,6 +56,8 @@ class Fault:
         """Whether this is the other fault again, in another place."""
         if self.cause is None or other.cause is None or (self.blame, self.kind) != (other.blame, other.kind):
             return False
+        if self.shapes and other.shapes:
+            return self.cause.op_type == other.cause.op_type
         if self.failure.breaks:
             return self.cause.op_type == other.cause.op_type and self.failure.same(other.failure)
         operators = [sorted(node.op_type for node in principals(fault.cut.graph.nodes)) for fault in (self, other)]

@@ -15,8 +15,10 @@ from ..runtime.outcome import BREAKDOWNS
 from ..text import counted, error_text, listing, printable
 from .cutter import Cutter
 from .effects import Effects, Hypothesis, suspect_hypotheses
+from .explain import sides_with_backend
 from .fault import Fault, principals
 from .locate import Locator
+from .lost_range import chooses_precision, range_fault
 from .oracle import Oracle, Probe
 from .recording import Recording
 from .reducer import Reducer, tries_for
@@ -25,7 +27,6 @@ from .table import blank_rows
 
 # Past this size, building the rest of a model that does not parse takes longer than a user would wait for it.
 _MOST_NODES_BUILT_AFTER_REJECTION = 2000
-_MOST_RANGE_PATH = 40
 _SUSPECT_BUILDS = 3
 _FLAKY_CONFIRMATIONS = 6
 # An error above this share of an output is not called rounding merely because a wide envelope allows it.
@@ -89,13 +90,19 @@ class Investigation:
                 self.oracle.report(f"Shrinking the repro of {fault.cause!r}")
                 self.locator.polish(fault)
 
+    def refuted_on_cpu(self) -> bool:
+        """Whether a reference on CUDA was the wrong side of some fault: the CPU gives the backend's result."""
+        judge = self.oracle.judge
+        on_cuda = judge.reference.kernels.device == "cuda"
+        return on_cuda and any(sides_with_backend(fault.probe, judge, "cpu") for fault in self.faults)
+
     def salvage(self) -> None:
         """Keep the failure that was being reduced when the run was stopped."""
         reducer = self.locator.active
         probe = reducer.best if reducer else self._unplaced
         if probe is None or probe.failure is None:
             return
-        if probe.failure.breaks or probe.ratio >= self.oracle.judge.blame_ratio:
+        if probe.failure.breaks or self.oracle.is_wrong(probe):
             members = principals(probe.case.graph.nodes)
             self._add(Fault(probe, probe.case, members[0] if len(members) == 1 else None))
 
@@ -209,7 +216,9 @@ class Investigation:
                 probe = self._confirm_again(cutter, hypothesis, effects, probe)
             proven = effects.explains(hypothesis, probe.actual, known)
             if hypothesis.blame != "backend":
-                found = self._out_of_range(cutter, effects, hypothesis) if proven and probe.failure else []
+                latent = probe.failure is None and chooses_precision(self.oracle) and effects.strength(hypothesis) > 2
+                shown = latent or (proven and probe.failure is not None)
+                found = self._out_of_range(cutter, effects, hypothesis, probe) if shown else []
             elif proven or (probe.failure and effects.matters(hypothesis)):
                 found = self._try_alone(cutter, hypothesis, probe)
                 unconfirmed += [] if found else hypothesis.nodes
@@ -221,7 +230,7 @@ class Investigation:
                 removed += found
                 self._unplaced = None
         if known:
-            return [] if effects.account_for(known, probe.actual) else removed
+            return [] if probe.failure is None or effects.account_for(known, probe.actual) else removed
         marked = {name: scan.marked[name].data for name in probe.judgements if name in scan.marked}
         if probe.failure is None:
             self._doubt_wide_envelope(probe, marked)
@@ -248,7 +257,7 @@ class Investigation:
         cases = [cutter.cut(suspect.nodes, dynamic=dynamic) for suspect in chosen for dynamic in shapes]
         for earlier, case in [*((0, case) for case in cases), *((number, cases[0]) for number in range(1, builds))]:
             probe = self.oracle.probe(case, again=earlier > 0)
-            if probe.failure and not probe.failure.breaks and probe.ratio >= self.oracle.judge.blame_ratio:
+            if self.oracle.is_wrong(probe):
                 probe.rate /= earlier + 1
                 return probe
         return None
@@ -284,22 +293,12 @@ class Investigation:
                 return again
         return probe
 
-    def _out_of_range(self, cutter: Cutter, effects: Effects, hypothesis: Hypothesis) -> list[Node]:
-        """Cut from the node that leaves fp16's range to the one where it shows."""
-        graph, cause = cutter.graph, hypothesis.nodes[0]
-        self.oracle.report(f"Confirming that {cause!r} leaves the range of fp16")
-        symptom, kind = effects.symptom(hypothesis) or (None, None)
-        path = graph.between(cause, symptom) if symptom else []
-        near = graph.descendants([cause])[:_MOST_RANGE_PATH]
-        for nodes in ([path] if 0 < len(path) <= _MOST_RANGE_PATH else []) + [[cause], near[:4], near]:
-            probe = self.oracle.probe(cutter.cut(nodes))
-            if probe.failure and not probe.failure.breaks and probe.ratio >= self.oracle.judge.blame_ratio:
-                fault = Fault(probe, probe.case, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
-                others = hypothesis.nodes[1:] if hypothesis.blame == "overflow" else []
-                fault.also, fault.twins = [node.ref() for node in others], [[node] for node in hypothesis.nodes[1:]]
-                self._add(fault)
-                return hypothesis.nodes
-        return []
+    def _out_of_range(self, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
+        fault = range_fault(self.oracle, cutter, effects, hypothesis, latent=whole.failure is None)
+        if fault is None:
+            return []
+        self._add(fault)
+        return hypothesis.nodes
 
     def _only_rounding(self, scan: Scan, probe: Probe, marked: dict[str, np.ndarray]) -> bool:
         """Whether the marked build gave the same outputs with every node right, so that only rounding is left."""

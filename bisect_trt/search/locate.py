@@ -53,7 +53,10 @@ class Locator:
             seeds = [*seeds, *_hints(cutter, probe)]
         if not self._start(reducer, cutter, seeds) and reducer.dynamic:
             reducer.attempt(cutter.cut(cutter.graph.nodes))
-        return self.finish(reducer, cutter, suspects)
+        faults, removed = self.finish(reducer, cutter, suspects)
+        for fault in faults:
+            _match_symptom(fault, cutter, probe)
+        return faults, removed
 
     def finish(self, reducer: Reducer, cutter: Cutter, suspects: Iterable[Node] = ()) -> tuple[list[Fault], list[Node]]:
         """Reduce from the reducer's best case, which is the cutter's whole case or a cut of it."""
@@ -133,8 +136,12 @@ class Locator:
 
     def _cut_down(self, reducer: Reducer, cutter: Cutter) -> bool:
         finished = cut_down(reducer, cutter)
-        if reducer.best.case.file is not None:
-            reducer.attempt(cutter.cut(cutter.graph.nodes, dynamic=reducer.dynamic))
+        if reducer.best.case.file is None or reducer.attempt(cutter.cut(cutter.graph.nodes, dynamic=reducer.dynamic)):
+            return finished
+        # The file failed and the same nodes have just passed, so perhaps the fault comes and goes.
+        if reducer.tries == 1 and reducer.matches(reducer.best) and finished:
+            reducer.tries = _GROUP_REBUILDS
+            return self._cut_down(reducer, cutter)
         return finished
 
     def _relevance(self, cutter: Cutter, whole: Probe) -> Callable[[Probe], bool]:
@@ -144,8 +151,7 @@ class Locator:
         effects = Effects(cutter.recording, whole.comparison)
 
         def admits(probe: Probe) -> bool:
-            names = [name for name, found in probe.judgements.items() if found.ratio > 1]
-            hypothesis = effects.of_cut({name: probe.actual[name] for name in names if name in cutter.graph.producer})
+            hypothesis = effects.of_cut(probe.wrong)
             if self._blame(probe)[0] != "backend":
                 return effects.explains(hypothesis, whole.actual)
             return effects.matters(hypothesis)
@@ -220,6 +226,19 @@ class Locator:
                 misses = 0 if known[key] else misses + 1
             if known[key]:
                 yield twin
+
+
+def _match_symptom(fault: Fault, cutter: Cutter, whole: Probe) -> None:
+    """A fault that reads the wrong memory can give zeros in a cut and other values in the model. The model counts."""
+    probe = fault.probe
+    if whole.comparison is None or whole.failure is None or fault.kind not in ("zero", "nonfinite"):
+        return
+    if fault.kind == whole.failure.kind or not all(name in cutter.graph.producer for name in probe.judgements):
+        return
+    effects = Effects(cutter.recording, whole.comparison)
+    if not effects.explains(effects.of_cut(probe.wrong), whole.actual, share=1):
+        fault.notes.append("In the whole model, the same nodes give other wrong values than in the repro.")
+        fault.symptom_kind = "mismatch"
 
 
 def _moved(fault: Fault, anchor: Node, twin: Node) -> NodeRef:

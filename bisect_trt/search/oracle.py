@@ -56,6 +56,10 @@ class Probe:
         return max(self.judgements, key=lambda name: (self.judgements[name].ratio, self.judgements[name].error))
 
     @property
+    def wrong(self) -> dict[str, np.ndarray]:
+        return {name: self.actual[name] for name, found in self.judgements.items() if found.ratio > 1}
+
+    @property
     def passed(self) -> bool:
         return self.failure is None and self.doubt is None
 
@@ -137,6 +141,10 @@ class Oracle:
             probe.failure = Failure(judgements[probe.worst_output].kind or "mismatch")
             probe.rate = sum(count for found, _, count in rated if worst(found) > 1) / sum(item[2] for item in rated)
         return probe
+
+    def is_wrong(self, probe: Probe) -> bool:
+        """Whether a case ran, and gave values that are wrong by enough to blame a node for them."""
+        return probe.failure is not None and not probe.failure.breaks and probe.ratio >= self.judge.blame_ratio
 
     def control(self, case: Case, failure: Failure) -> str | None:
         """Why the backend fails even on one Relu in this model's opset, if it does. Then no node is to blame."""

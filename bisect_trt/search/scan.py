@@ -102,13 +102,11 @@ class Scan:
             return False
         if name in self._outputs:
             return True
-        users = self._graph.consumers.get(name, [])
-        quantized = node.op_type in operators.QUANTIZERS or any(user.op_type in operators.QUANTIZERS for user in users)
-        if name in self._recording.static:
-            # Shape arithmetic and weights are worked out by the builder, which marking them would stop.
-            folded = dtype.kind in "iu" or math.prod(shape) > _LARGEST_MARKED_CONSTANT or operators.is_quantizing(node)
-            quantized |= folded
-        return bool(users) and not quantized and 0 not in shape
+        # Shape arithmetic is done by the builder, and a Q/DQ pair is fused into the operator after it. Marking either
+        # tends to break the build.
+        large = math.prod(shape) > _LARGEST_MARKED_CONSTANT
+        folded = name in self._recording.static and (dtype.kind in "iu" or large)
+        return name in self._graph.consumers and not folded and not operators.is_quantizing(node) and 0 not in shape
 
     def _scan(self, nodes: list[Node]) -> bool:
         marked = [name for node in nodes for name in node.outputs if self._markable(node, name)]

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ..compare.formats import FP16, Precision
+from ..compare.ranges import leaves_range
 from ..model.graph import Graph, Node
 from ..runtime.backend import Runtime
 from ..search.fault import Fault, principals
@@ -35,13 +37,13 @@ class Remedy:
         return self.rewrite(graph, [node for node in graph.nodes if node.position[0] in self.nodes], recording)
 
 
-def remedies(fault: Fault, graph: Graph, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
+def remedies(fault: Fault, recording: Recording, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
     assert fault.cause is not None
-    group = principals(fault.cut.graph.nodes)
+    graph, group = recording.graph, principals(fault.cut.graph.nodes)
     places = [group, *(twin for twin in fault.twins if len(twin) == len(group))]
     everything = [node for nodes in (group, *fault.twins) for node in nodes]
     if fault.blame != "backend":
-        yield from _wider_types(fault, graph, settings, runtime)
+        yield from _wider_types(fault, recording, settings, runtime)
     else:
         if len(group) > 1 and not fault.shapes:
             yield from _barriers(fault, places)
@@ -70,11 +72,14 @@ def _barriers(fault: Fault, places: list[list[Node]]) -> Iterator[Remedy]:
     ]
     choices = [[index] for index in inner[:_MOST_SINGLE_OUTPUTS]] + [inner, list(range(len(group)))]
     for chosen in dict.fromkeys(map(tuple, filter(None, choices))):
-        nodes = [place[index] for place in places for index in chosen]
-        names = listing(node.name for node in nodes)
-        yield Remedy(
-            f"Made the result of {names} an extra output, which stops the fusion.", _positions(nodes), rewrites.expose
-        )
+        yield exposing([place[index] for place in places for index in chosen])
+
+
+def exposing(nodes: list[Node]) -> Remedy:
+    names = listing(node.name for node in nodes)
+    return Remedy(
+        f"Made the result of {names} an extra output, which stops the fusion.", _positions(nodes), rewrites.expose
+    )
 
 
 def _equivalents(graph: Graph, nodes: list[Node], names: list[str]) -> Iterator[Remedy]:
@@ -92,20 +97,28 @@ def _equivalents(graph: Graph, nodes: list[Node], names: list[str]) -> Iterator[
     )
 
 
-def _wider_types(fault: Fault, graph: Graph, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
-    """Ever larger sets of nodes in fp32, starting from those that hold a value out of fp16's range."""
+def _wider_types(fault: Fault, recording: Recording, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
+    """Ever larger sets of nodes in fp32. The first has every node that touches a value too large for fp16."""
+    graph = recording.graph
+
+    def with_users(nodes: list[Node], wanted: Callable[[str], bool]) -> list[Node]:
+        names = [name for node in nodes for name in node.outputs if wanted(name)]
+        return graph.ordered({*nodes, *(user for name in names for user in graph.consumers.get(name, ()))})
+
+    def too_large(name: str) -> bool:
+        return leaves_range(recording.lookup(name), Precision(half=FP16)) == "overflow"
+
     causes = {fault.position[0], *_positions([twin[0] for twin in fault.twins])}
     nodes = [node for node in graph.nodes if node.position[0] in causes]
-    for _ in range(len(fault.cut.graph.nodes) + 2):
+    while len(grown := with_users(nodes, too_large)) > len(nodes):
+        nodes = grown
+    for _ in range(len(fault.cut.graph.nodes) + 1):
         yield _in_fp32(nodes, settings, runtime, constrain=False)
         if runtime.precision_flags and runtime.is_tensorrt:
             yield _in_fp32(nodes, settings, runtime, constrain=True)
-        grown = graph.ordered(
-            {*nodes, *(user for node in nodes for name in node.outputs for user in graph.consumers.get(name, ()))}
-        )
-        if len(grown) == len(nodes):
+        nodes, before = with_users(nodes, lambda name: True), nodes
+        if len(nodes) == len(before):
             return
-        nodes = grown
 
 
 def _in_fp32(nodes: list[Node], settings: Settings, runtime: Runtime, constrain: bool) -> Remedy:

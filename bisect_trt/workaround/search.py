@@ -6,27 +6,37 @@ import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
 from ..clock import OutOfTime
 from ..compare.comparison import worst
 from ..compare.formats import Precision
-from ..compare.ranges import range_problem
 from ..model.case import Case
+from ..model.graph import Node
 from ..model.save import save_model, to_model
 from ..report.commands import trtexec_flags
 from ..results import Workaround
 from ..runtime.backend import Job
 from ..runtime.kernels import CannotRun
-from ..search.fault import Fault
+from ..search.fault import Fault, principals
 from ..search.investigation import Investigation
 from ..search.oracle import Oracle, Probe
+from ..search.reducer import halve
 from ..settings import Settings
-from .remedies import Remedy, remedies
+from .remedies import Remedy, exposing, remedies
 
 _MOST_WHOLE_BUILDS = 6
+_MOST_MARKING_BUILDS = 24
 _TIMED = Job(runs=200, timing=True)
+
+
+class _Cure(NamedTuple):
+    changes: list[str]
+    case: Case
+    settings: Settings
+    probe: Probe
 
 
 def find_workaround(oracle: Oracle, investigation: Investigation, directory: Path) -> Workaround:
@@ -53,28 +63,46 @@ class _Search:
             return Workaround(False, tried=["Nothing, since the reference cannot check all of this model's nodes."])
         queues = [self._working(fault) for fault in faults]
         chosen = [next(queue, None) for queue in queues]
+        cure = None
         for attempt in range(_MOST_WHOLE_BUILDS):
             winners = [remedy for remedy in chosen if remedy is not None]
-            if len(winners) < len(faults):
+            if len(winners) < len(faults) or (cure := self._on_whole_model(winners)):
                 break
-            self._oracle.report("Trying the workaround on the whole model")
-            result = self._on_whole_model(winners)
-            if isinstance(result, str):
-                self.tried.append(
-                    f"{' '.join(dict.fromkeys(r.description for r in winners))} On the whole model: {result}"
-                )
-            elif not backend.runtime.can_run:
-                self.tried.append(
-                    f"{' '.join(r.description for r in winners)} It builds, but needs a GPU to be verified."
-                )
-                break
-            else:
-                return self._offer(winners, *result, directory)
             # Which remedy fell short is not known, so each finding moves on to its next in turn.
             turns = [(attempt + step) % len(faults) for step in range(len(faults))]
             index, remedy = next(((i, remedy) for i in turns if (remedy := next(queues[i], None))), (0, None))
             chosen[index] = remedy
+        cure = cure or self._fewest_outputs(chosen)
+        if cure and backend.runtime.can_run:
+            return self._offer(cure, directory)
+        if cure:
+            self.tried.append(f"{' '.join(cure.changes)} It builds, but needs a GPU to be verified.")
         return Workaround(False, tried=self.tried or ["Nothing, since no remedy applies to these nodes."])
+
+    def _fewest_outputs(self, chosen: list[Remedy | None]) -> _Cure | None:
+        """Marking hid a fault that no output of its repro cures. So search the whole model for the marks that do."""
+        graph = self._recording.graph
+        pairs = list(zip(self._investigation.faults, chosen, strict=True))
+        if not any(fault.hidden for fault, _ in pairs) or any(not (fault.hidden or remedy) for fault, remedy in pairs):
+            return None
+        others = [remedy for fault, remedy in pairs if remedy and not fault.hidden]
+        hidden = [nodes for fault, _ in pairs if fault.hidden for nodes in (fault.cut.graph.nodes, *fault.twins)]
+        group = graph.ordered({node for nodes in hidden for node in nodes if node in graph.index})
+        cures: list[_Cure] = []
+        builds = self._oracle.backend.builds
+
+        def works(nodes: list[Node]) -> list[Node] | None:
+            affordable = self._oracle.backend.builds - builds < _MOST_MARKING_BUILDS
+            cure = self._on_whole_model([*others, exposing(nodes)], noted=not cures) if affordable else None
+            cures.extend(filter(None, [cure]))
+            return nodes if cure else None
+
+        for nodes in (group, graph.neighbours(group), graph.nodes):
+            inner = [node for node in principals(nodes) if not set(node.outputs) <= set(graph.output_names)]
+            if works(inner):
+                halve(inner, works)
+                return cures[-1]
+        return None
 
     def _working(self, fault: Fault) -> Iterator[Remedy]:
         """The remedies that cure the repro, lazily, since each costs a build."""
@@ -89,7 +117,7 @@ class _Search:
             ]
             cut = oracle.cutter(self._recording).cut(top)
             fault = dataclasses.replace(fault, cut=cut)
-        for remedy in remedies(fault, self._recording.graph, oracle.settings, oracle.backend.runtime):
+        for remedy in remedies(fault, self._recording, oracle.settings, oracle.backend.runtime):
             changed = self._applied([remedy], cut)
             if changed is None or (changed[0].graph is cut.graph and changed[1] == oracle.settings):
                 continue
@@ -109,22 +137,22 @@ class _Search:
             graph, settings = rewritten, remedy.adjust(settings)
         return (case if graph is case.graph else Case(graph, case.feeds, case.profile)), settings
 
-    def _on_whole_model(self, winners: list[Remedy]) -> tuple[Case, Settings, Probe] | str:
+    def _on_whole_model(self, winners: list[Remedy], noted: bool = True) -> _Cure | None:
+        self._oracle.report("Trying the workaround on the whole model")
+        changes = list(dict.fromkeys(remedy.description for remedy in winners))
         changed = self._applied(winners, self._recording.case)
-        if changed is None:
-            return "it does not apply."
         tries = max(fault.tries for fault in self._investigation.faults)
-        result = self._problem(self._recording.case, *changed, tries, whole=True)
-        return result if isinstance(result, str) else (*changed, result)
+        result = self._problem(self._recording.case, *changed, tries, whole=True) if changed else "it does not apply."
+        if changed and isinstance(result, Probe):
+            return _Cure(changes, *changed, result)
+        self.tried += [f"{' '.join(changes)} On the whole model: {result}"] if noted else []
+        return None
 
     def _problem(self, original: Case, case: Case, settings: Settings, tries: int, whole: bool = False) -> Probe | str:
         """Why a changed case is no cure, or else its probe. It is always judged against the original's reference."""
         oracle = self._oracle.with_settings(settings)
         if case is not original and (reason := self._difference(original, case)):
             return reason
-        # A backend that happens to skip a cast is no cure: the casts must hold where every one is obeyed.
-        if case is not original and not settings.fp32_nodes and self._leaves_range(case):
-            return "a value still leaves the range of fp16."
         comparison = oracle.judge.compare(original)
         for _ in range(tries):
             outcome = oracle.backend.run(case, settings, _TIMED if whole else Job(cache=True))
@@ -143,25 +171,20 @@ class _Search:
             return "the rewritten model is not valid."
         return "it changes the model's results." if worst(judge.compare(original).rate(rewritten)) > 1 else None
 
-    def _leaves_range(self, case: Case) -> bool:
-        if all(fault.blame == "backend" for fault in self._investigation.faults):
-            return False
-        strict = dataclasses.replace(self._oracle.judge, precision=Precision(tf32=True))
-        return range_problem(strict.compare(case)) is not None
-
     def _unchanged_error(self, probe: Probe) -> str | None:
         """A fault can be small enough to sit inside the whole model's envelope. Then the error must at least fall."""
         before = self._investigation.whole
         if before is None or before.failure is not None or not before.judgements:
             return None
+        if all(fault.blame != "backend" for fault in self._investigation.faults):
+            return None  # That build was right by luck.
         errors = [max(found.error for found in item.judgements.values()) for item in (before, probe)]
         return "the outputs are as far off as before." if errors[1] > errors[0] / 2 else None
 
-    def _offer(
-        self, winners: list[Remedy], case: Case, settings: Settings, probe: Probe, directory: Path
-    ) -> Workaround:
+    def _offer(self, cure: _Cure, directory: Path) -> Workaround:
         oracle, backend = self._oracle, self._oracle.backend
-        workaround = Workaround(True, changes=list(dict.fromkeys(r.description for r in winners)), tried=self.tried)
+        changes, case, settings, probe = cure
+        workaround = Workaround(True, changes=changes, tried=self.tried)
         converted = backend.converts(settings)
         if case is not self._recording.case or converted:
             workaround.model = "workaround.onnx"

@@ -3,11 +3,14 @@
 effect   shift, zero, nan, shape, crash, hang, oom, kill, build_error, run_error
 nodes    names that must all be in the graph, the last of which goes wrong; or ops, a chain of operator types
 fused    the fault needs the other nodes' results to be no outputs
+unless   the fault is gone when this tensor is an output
+least_nodes, most_nodes  the fault needs a graph of this size
 dynamic  the fault needs a dynamic input
 inside   the fault needs its node to be in a body
 value    the fault needs this number in a weight
 stall_below  hang on a graph of fewer nodes than this, and note that in the counter
-strict   on its own: round every fp16 tensor, as a GPU does and ONNX Runtime on the CPU does not
+strict   on its own: round every fp16 tensor, as a GPU does and ONNX Runtime on the CPU does not;
+         unless_outputs spares a graph with just these outputs
 rate     the share of builds that have it; run_rate is the share of runs
 """
 
@@ -56,6 +59,9 @@ def groups(scope, fault):
 def sites(model, fault):
     outputs = {info.name for info in model.graph.output}
     dims = [dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim]
+    sized = fault.get("least_nodes", 0) <= len(model.graph.node) <= fault.get("most_nodes", len(model.graph.node))
+    if fault.get("unless") in outputs or not sized:
+        return []
     if fault.get("dynamic") and all(dim.HasField("dim_value") for dim in dims):
         return []
     if "value" in fault and not any(
@@ -93,8 +99,10 @@ class FaultySession:
     def __init__(self, path, *arguments, **keywords):
         model = onnx.load(path)
         self.faults = []
-        if {"strict": True} in FAULTS:
-            self.right = RealSession(path, *arguments, **keywords)
+        if FAULTS and FAULTS[0].get("strict"):
+            self.wrong = self.right = RealSession(path, *arguments, **keywords)
+            if FAULTS[0].get("unless_outputs") == [info.name for info in model.graph.output]:
+                return
             from onnx.reference import ReferenceEvaluator
 
             self.wrong = ReferenceEvaluator(model)
