@@ -108,6 +108,7 @@ BAD_MODELS = {
     "'../weights.bin' leaves the model's folder": lambda folder: external(folder, "../weights.bin"),
     "weights.bin' leaves": lambda folder: external(folder, str(folder / "weights.bin")),
     "is truncated: 'conv": lambda folder: (external(folder), os.truncate(folder / "weights.bin", 100)),
+    "not UTF-8": write(MODEL.read_bytes().replace(b"relu_1", b"rel\xff_1")),
     "cycle": text("{ a = Neg(y) y = Add(x, a) }"),
     "'ghost' is used": text("{ y = Add(x, ghost) }"),
     "cannot run the model on this data": text("{ y = Add(x, w) }", w=normal(3)),

@@ -116,3 +116,23 @@ def test_awkward_tensors(run, request, backend):
     report = run(parse(AWKWARD), inputs, backend=backend, build_only=backend != "ort:cpu")
     assert report.verdict == "agree", report.summary
     assert [row.shape for row in report.rows] == [[4, 6], [4, 6], [4, 6], [3, 8], [], [3]]
+
+
+def test_a_node_is_not_blamed_for_a_wrong_guess_at_an_unknown_operators_output(run, rtx):
+    model = parse("g (float[8] x) => (float[?] y) { at = acme.Pick(x) y = Gather(x, at) }", domains=["acme"])
+    assert [finding.cause.name for finding in run(model, backend="tensorrt-rtx").findings] == ["at"]
+
+
+def test_an_input_that_is_also_an_output(run, rtx):
+    model = parse("g (float[N] x) => (float[N] x, float[N] y) { y = Neg(x) }")
+    assert run(model, backend="tensorrt-rtx", build_only=True).verdict == "agree"
+
+
+def test_an_input_with_no_declared_shape_blames_no_node(run, rtx):
+    report = run(parse("g (float[] x) => (float[] y) { y = Neg(x) }"), {"x": normal(3, 2)}, backend="tensorrt-rtx")
+    assert (report.verdict, "no declared shape" in report.summary) == ("inconclusive", True)
+
+
+def test_an_unsupported_operator_is_called_that(run, rtx):
+    report = run(parse("g (float[2, 2] x) => (float y) { y = Det(x) }"), backend="tensorrt-rtx")
+    assert report.summary.endswith("'y' (Det): UNSUPPORTED_NODE: the operator is not supported")

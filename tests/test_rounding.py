@@ -163,7 +163,7 @@ def test_a_reference_that_is_wrong_on_cuda_blames_no_node(run, monkeypatch):
 
     def wrong_on_cuda(self, node, graph, inputs):
         values = right(self, node, graph, inputs)
-        shifted = self.device == "cuda" and node.op_type == "Tanh"
+        shifted = self.device == "cuda" and node.op_type == "Sqrt"
         return [value._replace(data=value.data + 1) for value in values] if shifted else values
 
     monkeypatch.setattr(Kernels, "cuda_problem", lambda self: None)

@@ -28,6 +28,7 @@ _mappings: WeakValueDictionary[tuple[Path, int, int], np.ndarray] = WeakValueDic
 
 def load_model(path: Path) -> Graph:
     model = _parse(path)
+    _check_names(model)
     try:
         for tensor in _inner_tensors(model):
             if external_data_helper.uses_external_data(tensor):
@@ -146,6 +147,17 @@ def _external_file(location: str, model_path: Path) -> Path:
             f"The model's external data {quoted(location)} is missing. Put that file in {quoted(str(folder))}."
         )
     return file
+
+
+def _check_names(model: onnx.ModelProto) -> None:
+    """Protobuf hands over a name that is not UTF-8 as bytes."""
+    graph = model.graph
+    names = [item.name for items in (graph.input, graph.output, graph.initializer) for item in items]
+    for node in nested_nodes(graph.node):
+        names += [node.name, node.op_type, node.domain, node.doc_string, *node.input, *node.output]
+    broken = next((name for name in names if not isinstance(name, str)), None)
+    if broken is not None:
+        raise InputError(f"The model is invalid: the name {broken[:60]!r} is not UTF-8. Export it again.")
 
 
 def _check_connected(graph: Graph) -> None:

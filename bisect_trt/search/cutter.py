@@ -71,7 +71,7 @@ class Cutter:
 
     def without(self, removed: Collection[Node], dynamic: bool = False) -> Case | None:
         """The rest of the case, with recorded values in place of what the removed nodes computed."""
-        gone = set(removed)
+        gone = {*removed, *self.graph.descendants(self.recording.misfits)}
         for node in self.graph.nodes:
             if any(self.graph.producer.get(name) in gone and not self.feedable(name) for name in node.inputs):
                 gone.add(node)

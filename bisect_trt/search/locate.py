@@ -71,6 +71,8 @@ class Locator:
             fault.notes.append("No small group of nodes fails, so this looks like a limit on the graph's size.")
             return [fault], []
         self._name_cause(fault, cutter, set(suspects))
+        if not cutter.recording.guessed.isdisjoint(best.case.feeds):
+            fault.notes.append("The repro's inputs are made up, since ONNX Runtime cannot run a node before them.")
         assert fault.cause is not None
         inner = self._descend(reducer) if fault.blame == "backend" else []
         anchor = fault.cause

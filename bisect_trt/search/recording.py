@@ -25,7 +25,8 @@ class Recording(Hook):
     """Raises RunFailed if the case is invalid.
 
     `opaque` nodes have no implementation on the reference. Their outputs are the `adopted` values of the backend
-    where given, and otherwise stand-ins that are good only for finding parse and build failures.
+    where given, and otherwise stand-ins that are good only for finding parse and build failures. `misfits`
+    are the nodes that rejected a stand-in, which shows that its type or shape was guessed wrongly.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Recording(Hook):
         self.graph = case.graph
         self.values = Store(scratch, budget)
         self.opaque: list[Node] = []
+        self.misfits: list[Node] = []
         self.random: list[Node] = []
         self.guessed: set[str] = set()
         self._adopted = adopted or {}
@@ -65,6 +67,7 @@ class Recording(Hook):
         if invalid or node not in self.graph.index:
             raise error
         self.opaque.append(node)
+        self.misfits += [node] if isinstance(error, RunFailed) else []
         self.guessed.update(name for name in node.outputs if name not in self._adopted)
         return [self._stand_in(name, inputs) for name in node.outputs]
 

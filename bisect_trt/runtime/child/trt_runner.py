@@ -164,6 +164,8 @@ class TrtRunner:
             return Failed("parse_error", self._errors("The parser gave no reason."))
         error = parser.get_error(0)
         message = self._denoised(error.desc())
+        if message.removeprefix("Assertion failed: ") == "false":
+            message = f"{error.code().name}: the operator is not supported"
         # TensorRT 8 gives the reason only to the log, and follows it there with a dump of the node.
         reasons = [line for line in self.logger.errors if "Error Code" in line and line not in error.desc()]
         if "Error Code" not in message and reasons:
@@ -199,7 +201,10 @@ class TrtRunner:
         """Inputs with no bounds `given` get those of their data. Return the bounds that were set."""
         profile, chosen = self.builder.create_optimization_profile(), []
         for tensor in map(network.get_input, range(network.num_inputs)):
-            array = feeds[tensor.name][0]
+            array = _feed(feeds, tensor.name)
+            if array.ndim != len(tensor.shape):
+                advice = "TensorRT takes an input with no declared shape for a scalar. Declare one in the model for"
+                raise Failed("environment", f"{advice} {tensor.name!r}.")
             if tensor.is_shape_tensor:
                 values = [int(value) for value in _narrowed(array, _TYPE_NAMES[tensor.dtype.name]).reshape(-1)]
                 chosen.append(given.get(tensor.name, [values] * 3))
@@ -221,9 +226,7 @@ class TrtRunner:
                 raise Failed("environment", f"Tensors of type {engine.get_tensor_dtype(name).name} cannot be passed.")
             if engine.get_tensor_mode(name) != self.trt.TensorIOMode.INPUT:
                 continue
-            if name not in feeds:
-                raise Failed("other_model", f"The engine has an input that the model lacks: {name}")
-            array = _narrowed(feeds[name][0], type_name)
+            array = _narrowed(_feed(feeds, name), type_name)
             # Polygraphy passes bytes of any type this way, but an empty buffer has no address to bind.
             content = np.ascontiguousarray(array).reshape(-1).view(np.uint8) if array.size else np.zeros(8, np.uint8)
             inputs[name] = FormattedArray(content, shape=array.shape)
@@ -250,6 +253,14 @@ class TrtRunner:
             size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
             outputs[name] = result.array.reshape(-1)[:size].view(dtype).reshape(shape), type_name
         return outputs
+
+
+def _feed(feeds: dict[str, Tensor], name: str) -> np.ndarray:
+    """The parser puts two underscores before the name of an input that is also an output."""
+    found = feeds.get(name) or feeds.get(name.removeprefix("__"))
+    if found is None:
+        raise Failed("other_model", f"The engine has an input that the model lacks: {name}")
+    return found[0]
 
 
 def _narrowed(array: np.ndarray, type_name: str) -> np.ndarray:
