@@ -72,3 +72,23 @@ def chain(size, width=8):
     ]
     weights = {"bias": normal(width, seed=1), "gain": np.ones(width, np.float32)}
     return build(nodes, {"x": [2, width]}, {f"t{size - 1}": [2, width]}, weights)
+
+
+AWKWARD = """g (float[N, 6] x, int64[2] shape, bool[N, 6] mask, float scale, float[0, 6] none, float16[3] half)
+    => (float[?, ?] y, float total, float16[3] twice) {
+    masked = Where(mask, x, scale)  joined = Concat<axis = 0>(masked, none)  clipped = Clip(joined, , scale)
+    y = Reshape(clipped, shape)  total = ReduceSum<keepdims = 0>(clipped)  twice = Add(half, half)
+}"""
+
+
+def awkward():
+    """A model and inputs with a shape tensor, a bool, a scalar, an empty tensor, fp16 and an omitted input."""
+    inputs = {
+        "x": normal(4, 6),
+        "shape": np.array([3, 8]),
+        "mask": normal(4, 6, seed=1) > 0,
+        "scale": np.array(0.5, np.float32),
+        "none": np.zeros((0, 6), np.float32),
+        "half": normal(3, dtype=np.float16),
+    }
+    return parse(AWKWARD), inputs

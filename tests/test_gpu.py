@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from faults import assert_answer, files, options_of, row_id, rows
-from graphs import normal, parse
+from graphs import awkward, normal, parse
 
 from bisect_trt import InputError, Options, bisect
 from bisect_trt.diagnose.doctor import examine
@@ -77,30 +77,11 @@ def replay(report, folder):
 
 
 def test_awkward_tensors_agree(tmp_path):
-    model = parse(
-        """g (float[N, 6] x, int64[2] shape, bool[N, 6] mask, float scale, float[0, 6] none, float16[3] half)
-             => (float[?, ?] y, float total, float16[3] twice, float[0, 6] still) {
-            masked = Where(mask, x, scale)
-            joined = Concat<axis = 0>(masked, none)
-            clipped = Clip(joined, , scale)
-            y = Reshape(clipped, shape)
-            total = ReduceSum<keepdims = 0>(clipped)
-            twice = Add(half, half)
-            still = Relu(none)
-        }"""
-    )
-    inputs = {
-        "x": normal(4, 6),
-        "shape": np.array([3, 8]),
-        "mask": normal(4, 6, seed=1) > 0,
-        "scale": np.array(0.5, np.float32),
-        "none": np.zeros((0, 6), np.float32),
-        "half": normal(3, dtype=np.float16),
-    }
+    model, inputs = awkward()
     report = run(model, [inputs, inputs | {"x": normal(4, 6, seed=2)}], tmp_path)
     assert report.verdict == "agree", report.summary
     assert report.probes == 2
-    assert {row.status for row in report.rows if row.name != "still"} == {"ok"}
+    assert {row.status for row in report.rows} == {"ok"}
 
 
 def test_quantized_model_with_a_profile_agrees(tmp_path):

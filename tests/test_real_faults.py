@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from faults import assert_answer, files, options_of, repro_nodes, row_id, rows
-from graphs import normal, parse
+from graphs import awkward, normal, parse
 
 from bisect_trt import bisect
 from bisect_trt.runtime.child.machine import describe_machine
@@ -94,26 +94,11 @@ def test_a_wrong_shape_is_traced_under_dynamic_shapes_too(run, rtx):
     assert all(dim.dim_value for dim in dims)
 
 
-AWKWARD = """g (float[N, 6] x, int64[2] shape, bool[N, 6] mask, float scale, float[0, 6] none, float16[3] half)
-    => (float[?, ?] y, float total, float16[3] twice) {
-    masked = Where(mask, x, scale)  joined = Concat<axis = 0>(masked, none)  clipped = Clip(joined, , scale)
-    y = Reshape(clipped, shape)  total = ReduceSum<keepdims = 0>(clipped)  twice = Add(half, half)
-}"""
-
-
 @pytest.mark.parametrize("backend", ["ort:cpu", "tensorrt-rtx"])
 def test_awkward_tensors(run, request, backend):
     if backend != "ort:cpu":
         request.getfixturevalue("rtx")
-    inputs = {
-        "x": normal(4, 6),
-        "shape": np.array([3, 8]),
-        "mask": normal(4, 6, seed=1) > 0,
-        "scale": np.array(0.5, np.float32),
-        "none": np.zeros((0, 6), np.float32),
-        "half": normal(3, dtype=np.float16),
-    }
-    report = run(parse(AWKWARD), inputs, backend=backend, build_only=backend != "ort:cpu")
+    report = run(*awkward(), backend=backend, build_only=backend != "ort:cpu")
     assert report.verdict == "agree", report.summary
     assert [row.shape for row in report.rows] == [[4, 6], [4, 6], [4, 6], [3, 8], [], [3]]
 

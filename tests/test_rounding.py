@@ -172,3 +172,17 @@ def test_a_reference_that_is_wrong_on_cuda_blames_no_node(run, monkeypatch):
     report = run(parse(NORMALIZE), {"x": normal(4, 8)})
     assert (report.verdict, report.reference.endswith("(CPU)")) == ("agree", True)
     assert "wrong on CUDA" in report.notices[0]
+
+
+def test_a_hidden_fault_is_found_behind_a_step_that_makes_the_outputs_unjudgeable(run):
+    """Values sit on the threshold, so rounding alone changes how many are kept."""
+    model = parse(
+        """g (float[512] x) => (float[?] y) {
+            a = Mul(x, third)  b = Mul(a, three)  keep = Greater(b, x)  y = Compress(x, keep)
+        }""",
+        third=np.float32(1 / 3),
+        three=np.float32(3),
+    )
+    assert run(model).verdict == "agree"
+    report = run(model, None, [{"effect": "shift", "nodes": ["a", "b"], "fused": True}])
+    assert [[node.name for node in finding.nodes] for finding in report.findings] == [["a", "b"]]

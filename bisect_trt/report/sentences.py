@@ -52,6 +52,13 @@ def fault_notes(fault: Fault, backend: str) -> list[str]:
             f"This is a limit of fp16, not a bug in {backend}: ONNX Runtime hides it where it computes in fp32. "
             "Keep these nodes in fp32, or rescale their input; --workaround tries the first."
         )
+    probe = fault.probe
+    if (
+        fault.failure.kind == "nonfinite"
+        and probe.judgements
+        and math.isinf(probe.judgements[probe.worst_output].allowed)
+    ):
+        notes.append("Rounding alone can do this: the reference also gives NaN here once rounding is injected.")
     if fault.hidden:
         notes.append("Marking every tensor as an output hides this fault, as it does faults of fusion.")
     if fault.rate is not None:

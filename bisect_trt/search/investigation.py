@@ -4,35 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from ..compare.comparison import Comparison
 from ..compare.formats import FP16
-from ..compare.metrics import distance, relative_error
 from ..model.graph import Node
 from ..runtime.backend import Job, Ticket
 from ..runtime.outcome import BREAKDOWNS
-from ..text import counted, error_text, listing, printable
+from ..text import counted, error_text, listing, printable, quoted
 from .cutter import Cutter
 from .effects import Effects, Hypothesis, suspect_hypotheses
 from .explain import sides_with_backend
 from .fault import Fault, principals
 from .locate import Locator
 from .lost_range import chooses_precision, range_fault
+from .magnified import discrete_steps, only_rounding, unexplained_output
 from .oracle import Oracle, Probe
 from .recording import Recording
-from .reducer import Reducer, tries_for
+from .reducer import tries_for
 from .scan import Scan
+from .suspects import Trial
 from .table import blank_rows
 
 # Past this size, building the rest of a model that does not parse takes longer than a user would wait for it.
 _MOST_NODES_BUILT_AFTER_REJECTION = 2000
-_SUSPECT_BUILDS = 3
-_FLAKY_CONFIRMATIONS = 6
-# An error above this share of an output is not called rounding merely because a wide envelope allows it.
-_VISIBLE_ERROR = 0.1
-# An error below this needs no estimate of rounding beside it.
-_FP32_NOISE = 1e-5
 
 
 class Investigation:
@@ -117,7 +109,7 @@ class Investigation:
             effects = Effects(recording, comparison)
             ticket.wait_for_parser()
             if not ticket.done():
-                self._work_ahead(cutter, effects, comparison, ticket)
+                self._work_ahead(cutter, effects, ticket)
         probe = oracle.assess(
             recording.case, ticket.outcome, effects.comparison if effects else None, effects is not None
         )
@@ -139,16 +131,16 @@ class Investigation:
             return cutter, removed
         return cutter, []
 
-    def _work_ahead(self, cutter: Cutter, effects: Effects, comparison: Comparison, ticket: Ticket) -> None:
+    def _work_ahead(self, cutter: Cutter, effects: Effects, ticket: Ticket) -> None:
         """While the untouched model builds, scan it and cut the first suspect down. The oracle remembers."""
-        self._ensure_scan(cutter, ticket)
+        scan = self._ensure_scan(cutter, ticket)
         for hypothesis in self._suspected(cutter):
             if not ticket.done() and hypothesis.blame == "backend" and effects.matters(hypothesis):
-                probe = self._alone(cutter, hypothesis, builds=1)
+                probe = Trial(self.oracle, cutter, scan, hypothesis).alone(builds=1)
                 if probe is not None and not ticket.done():
                     self.locator.polish(Fault(probe, probe.case, principals(probe.case.graph.nodes)[-1]))
                 break
-        comparison.prepare()
+        effects.comparison.prepare()
         self.oracle.report("Building the untouched model")
 
     def _ensure_scan(self, cutter: Cutter, ticket: Ticket | None = None) -> Scan:
@@ -213,14 +205,16 @@ class Investigation:
             if known and hypothesis.blame != "backend" and effects.account_for(known, probe.actual):
                 continue
             if probe.failure is None and hypothesis.blame == "backend" and effects.strength(hypothesis) > 2:
-                probe = self._confirm_again(cutter, hypothesis, effects, probe)
+                probe = Trial(self.oracle, cutter, scan, hypothesis).confirm_again(probe)
             proven = effects.explains(hypothesis, probe.actual, known)
             if hypothesis.blame != "backend":
                 latent = probe.failure is None and chooses_precision(self.oracle) and effects.strength(hypothesis) > 2
                 shown = latent or (proven and probe.failure is not None)
                 found = self._out_of_range(cutter, effects, hypothesis, probe) if shown else []
             elif proven or (probe.failure and effects.matters(hypothesis)):
-                found = self._try_alone(cutter, hypothesis, probe)
+                faults, found = Trial(self.oracle, cutter, scan, hypothesis).convict(self.locator, probe)
+                for fault in faults:
+                    self._add(fault)
                 unconfirmed += [] if found else hypothesis.nodes
             else:
                 found = []
@@ -231,11 +225,9 @@ class Investigation:
                 self._unplaced = None
         if known:
             return [] if probe.failure is None or effects.account_for(known, probe.actual) else removed
-        marked = {name: scan.marked[name].data for name in probe.judgements if name in scan.marked}
         if probe.failure is None:
-            self._doubt_wide_envelope(probe, marked)
-            return []
-        if self._only_rounding(scan, probe, marked):
+            return self._look_past_magnified_rounding(cutter, probe, scan)
+        if only_rounding(probe, scan):
             self.amplified = True
             return []
         near = [cutter.graph.neighbours(unconfirmed[:1])] if unconfirmed else []
@@ -247,52 +239,6 @@ class Investigation:
             yield from effects.range_hypotheses()
         yield from self._suspected(cutter)
 
-    def _alone(self, cutter: Cutter, hypothesis: Hypothesis, builds: int = _SUSPECT_BUILDS) -> Probe | None:
-        """The suspect on its own, if it fails. It has failed once in the scan, so one pass does not clear it."""
-        assert self._scan is not None
-        suspects = [suspect for suspect in self._scan.suspects if suspect.node in hypothesis.nodes]
-        chosen = dict.fromkeys((suspects[0], max(suspects, key=lambda suspect: suspect.ratio)))
-        self.oracle.report(f"Trying the suspect {principals(suspects[0].nodes)[-1]!r} alone")
-        shapes = (False, True)[: 1 + cutter.has_dynamic_shapes]
-        cases = [cutter.cut(suspect.nodes, dynamic=dynamic) for suspect in chosen for dynamic in shapes]
-        for earlier, case in [*((0, case) for case in cases), *((number, cases[0]) for number in range(1, builds))]:
-            probe = self.oracle.probe(case, again=earlier > 0)
-            if self.oracle.is_wrong(probe):
-                probe.rate /= earlier + 1
-                return probe
-        return None
-
-    def _try_alone(self, cutter: Cutter, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
-        probe = self._alone(cutter, hypothesis)
-        if probe is None:
-            return []
-        assert self._scan is not None
-        reducer = Reducer(self.oracle, probe)
-        reducer.tries = tries_for(min(whole.rate, probe.rate))
-        groups = [suspect.nodes for suspect in self._scan.suspects if suspect.node in hypothesis.nodes]
-        mains = [principals(nodes)[-1] for nodes in groups]
-        faults, removed = self.locator.finish(reducer, cutter, mains)
-        others = [node for node in mains if node not in probe.case.graph.index]
-        for fault in faults:
-            fault.also += [node.ref() for node in others]
-            fault.twins += [[node] for node in others]
-            self._add(fault)
-        return [*removed, *others] if faults else []
-
-    def _confirm_again(self, cutter: Cutter, hypothesis: Hypothesis, effects: Effects, probe: Probe) -> Probe:
-        """The scan saw a fault that the untouched model should have shown. It may be one that comes and goes."""
-        oracle = self.oracle
-        if self._alone(cutter, hypothesis, _FLAKY_CONFIRMATIONS) is None:
-            return probe
-        for builds in range(2, 2 + _FLAKY_CONFIRMATIONS):
-            oracle.report("Building the untouched model again")
-            outcome = oracle.backend.run(probe.case, oracle.settings, Job())
-            again = oracle.assess(probe.case, outcome, effects.comparison)
-            if again.failure and not again.failure.breaks:
-                again.rate /= builds
-                return again
-        return probe
-
     def _out_of_range(self, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
         fault = range_fault(self.oracle, cutter, effects, hypothesis, latent=whole.failure is None)
         if fault is None:
@@ -300,43 +246,26 @@ class Investigation:
         self._add(fault)
         return hypothesis.nodes
 
-    def _only_rounding(self, scan: Scan, probe: Probe, marked: dict[str, np.ndarray]) -> bool:
-        """Whether the marked build gave the same outputs with every node right, so that only rounding is left."""
-        assert probe.comparison is not None and probe.failure is not None
-        expected = probe.comparison.expected
-        if (
-            self.oracle.judge.tolerance
-            or probe.failure.kind in ("zero", "nonfinite")
-            or marked.keys() != expected.keys()
-        ):
-            return False
-        clean = scan.complete and not scan.suspects
-        return clean and distance(marked, probe.actual) < 0.1 * distance(expected, probe.actual)
-
-    def _doubt_wide_envelope(self, probe: Probe, marked: dict[str, np.ndarray]) -> None:
+    def _look_past_magnified_rounding(self, cutter: Cutter, probe: Probe, scan: Scan) -> list[Node]:
+        name = unexplained_output(probe, scan)
+        if name is None:
+            return []
         assert probe.comparison is not None
-        if any(found.error > _FP32_NOISE for found in probe.judgements.values()):
-            probe.comparison.prepare()
-        probe.judgements = probe.comparison.rate(probe.actual)
-        for name, found in probe.judgements.items():
-            seen = relative_error(probe.comparison.expected[name], marked[name]) if name in marked else 0
-            continuous = probe.comparison.expected[name].dtype.kind == "f" and not probe.comparison.stepped
-            if (
-                continuous
-                and not self.oracle.judge.tolerance
-                and found.error > max(_VISIBLE_ERROR, 3 * found.typical, 3 * seen)
-            ):
-                self.doubt = (
-                    f"The output {listing([name])} is off by {error_text(found.error)}. This model amplifies rounding "
-                    "so much that a fault cannot be ruled out. Run again with --no-tf32 and without --fp16."
-                )
+        if probe.comparison.stepped:
+            self.amplified = True
+            return discrete_steps(cutter.recording)
+        self.doubt = (
+            f"The output {quoted(name)} is off by {error_text(probe.judgements[name].error)}. This model magnifies "
+            "rounding so much that a fault cannot be ruled out. Run again with --no-tf32 and without --fp16."
+        )
+        return []
 
     def _bisect(self, cutter: Cutter, probe: Probe, seeds: list[list[Node]], suspects: list[Node]) -> list[Node]:
         faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries_for(probe.rate))
         self.locator.active = self._unplaced = None
         for fault in faults:
-            wrong_value = not fault.failure.breaks and self._scan is not None
-            fault.hidden = wrong_value and fault.rate is None and self._scan.cleared.issuperset(fault.members)  # type: ignore[union-attr]
+            cleared = self._scan is not None and self._scan.cleared.issuperset(fault.members)
+            fault.hidden = cleared and fault.rate is None and not fault.failure.breaks
             self._add(fault)
         if not faults:
             assert probe.failure is not None
@@ -346,7 +275,7 @@ class Investigation:
             else:
                 error = error_text(probe.judgements[probe.worst_output].error)
                 self.doubt = (
-                    f"The output {listing([probe.worst_output])} is off by {error}, more than rounding should give, "
+                    f"The output {quoted(probe.worst_output)} is off by {error}, more than rounding should give, "
                     f"but none of the {counted(len(cutter.graph.nodes), 'node')} is clearly wrong. "
                     "Try other inputs, or set the line yourself with --atol and --rtol."
                 )

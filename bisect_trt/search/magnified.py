@@ -1,0 +1,61 @@
+"""Models that magnify rounding, where the envelope of the outputs alone cannot give the verdict."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..compare.metrics import distance, relative_error
+from ..model import operators
+from ..model.graph import Node
+from .oracle import Probe
+from .recording import Recording
+from .scan import Scan
+
+# An error above this share of an output is not called rounding merely because a wide envelope allows it.
+_VISIBLE_ERROR = 0.1
+# An error below this needs no estimate of rounding beside it.
+_FP32_NOISE = 1e-5
+
+
+def only_rounding(probe: Probe, scan: Scan) -> bool:
+    """Whether a marked build with every node right gave the same failing outputs, so that only rounding is left."""
+    assert probe.comparison is not None and probe.failure is not None
+    expected, marked = probe.comparison.expected, _marked_outputs(probe, scan)
+    if probe.comparison.judge.tolerance or probe.failure.kind in ("zero", "nonfinite"):
+        return False
+    clean = scan.complete and not scan.suspects and marked.keys() == expected.keys()
+    return clean and distance(marked, probe.actual) < 0.1 * distance(expected, probe.actual)
+
+
+def unexplained_output(probe: Probe, scan: Scan) -> str | None:
+    """An output that passed, though it is far further off than rounding usually makes it, or than the scan's was."""
+    comparison, marked = probe.comparison, _marked_outputs(probe, scan)
+    assert comparison is not None
+    if comparison.judge.tolerance or all(found.error <= _FP32_NOISE for found in probe.judgements.values()):
+        return None
+    comparison.prepare()
+    probe.judgements = comparison.rate(probe.actual)
+    for name, found in probe.judgements.items():
+        seen = relative_error(comparison.expected[name], marked[name]) if name in marked else 0
+        if found.error > max(_VISIBLE_ERROR, 3 * found.typical, 3 * seen):
+            return name
+    return None
+
+
+def discrete_steps(recording: Recording) -> list[Node]:
+    """The nodes that can turn rounding into a whole step. The model without them has a narrow envelope again."""
+
+    def rounds(name: str) -> bool:
+        return name not in recording.static and recording.lookup(name).is_float
+
+    return [
+        node
+        for node in recording.graph.nodes
+        if node.op_type in operators.STEPS - operators.QUANTIZERS
+        and any(map(rounds, node.inputs))
+        and not (node.op_type.startswith("Cast") and rounds(node.outputs[0]))
+    ]
+
+
+def _marked_outputs(probe: Probe, scan: Scan) -> dict[str, np.ndarray]:
+    return {name: scan.marked[name].data for name in probe.judgements if name in scan.marked}
