@@ -70,7 +70,7 @@ def theirs(given, folder):
             "--save-outputs",
             "golden.json",
         ],
-        [tool, "data", "to-input", "inputs.json", "golden.json", "-o", "layerwise.json"],
+        [tool, "data", "merge", "inputs.json", "golden.json", "-o", "layerwise.json"],
         [
             tool,
             "debug",
@@ -92,6 +92,8 @@ def theirs(given, folder):
         ],
     ]
     costs = [measure(step, folder / f"log-{index}", **where) for index, step in enumerate(steps)]
+    if any(cost.status for cost in costs):
+        sys.exit(f"A Polygraphy step failed. See the logs in {folder}.")
     builds = (folder / "log-2").read_text().count("RUNNING | Iteration")
     preparation = round(costs[0].seconds + costs[1].seconds, 1)
     return describe(costs[2], builds, folder / "reduced.onnx") | {"preparation_seconds": preparation}
