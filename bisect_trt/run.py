@@ -40,7 +40,8 @@ from .workaround.search import find_workaround
 
 # The rest of a time limit is kept for writing and verifying what was found.
 _SEARCH_SHARE = 0.85
-# Two builds at once hold the weights twice over.
+# Overlapping builds takes three TensorRT processes of a few GiB each, and holds the weights twice over.
+_LEAST_MEMORY_TO_OVERLAP = 24 * 2**30
 _MOST_OVERLAPPED_WEIGHTS = 2**29
 
 
@@ -73,7 +74,7 @@ class Run:
         self._settings = self._with_int8(graph)
         backend.whole_size = sum(node.op_type != "Constant" for node in graph.ancestors(graph.output_names))
         on_tensorrt = not (options.backend or "").startswith("ort:")
-        if on_tensorrt and not options.build_only and graph.weight_bytes < _MOST_OVERLAPPED_WEIGHTS and cuda_driver():
+        if on_tensorrt and not options.build_only and _has_room_to_overlap(graph) and cuda_driver():
             backend.overlap_builds()
         try:
             self._investigate(backend, cases)
@@ -211,6 +212,11 @@ class Run:
         save_report(report)
         write_page(report)
         return report
+
+
+def _has_room_to_overlap(graph: Graph) -> bool:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
+    return memory >= _LEAST_MEMORY_TO_OVERLAP and graph.weight_bytes < _MOST_OVERLAPPED_WEIGHTS
 
 
 def _record(oracle: Oracle, case: Case) -> Recording:

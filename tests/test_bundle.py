@@ -18,7 +18,14 @@ from graphs import chain, normal, parse
 from markdown_it import MarkdownIt
 
 from bisect_trt import load_report
+from bisect_trt.model.case import Case
+from bisect_trt.model.graph import Graph
 from bisect_trt.report import bundle
+from bisect_trt.report.commands import Recipe, trtexec_command
+from bisect_trt.runtime.backend import Runtime
+from bisect_trt.runtime.outcome import Outcome
+from bisect_trt.search.oracle import Probe
+from bisect_trt.settings import Settings
 
 FUSION = files("pad_maxpool_fusion")
 
@@ -104,6 +111,15 @@ def test_the_trtexec_line_and_its_raw_inputs(run, tmp_path):
         "--verbose",
     ]
     assert (folder / "input-0.bin").read_bytes() == normal(2, 8).tobytes()
+
+
+def test_trtexec_gets_the_types_that_tensorrt_8_binds(tmp_path):
+    graph = Graph.of_model(parse("g (float16[4] x, int64[2] at) => (float16[2] y) { y = Gather(x, at) }"))
+    probe = Probe(Case(graph, {"x": normal(4, dtype=np.float16), "at": np.array([3, 1])}), Outcome("ran"))
+    runtime = Runtime("tensorrt", "8.6.0", True, ("fp16", "int8"), True, {}, {})
+    line = trtexec_command(Recipe(probe, {}, runtime, Settings(fp16=True), [], 1, 60), tmp_path)
+    assert "--fp16 --inputIOFormats=fp16:chw,int32:chw --loadInputs=x:input-0.bin,at:input-1.bin" in line
+    assert np.fromfile(tmp_path / "input-1.bin", np.int32).tolist() == [3, 1]
 
 
 def test_a_zip_too_large_for_github_gets_a_warning(run, monkeypatch):

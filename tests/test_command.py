@@ -253,3 +253,29 @@ def test_view_refuses_what_is_no_report(command, tmp_path, content, cause):
         (tmp_path / "report.json").write_text(content)
     status, _, err = command("view", tmp_path)
     assert (status, cause in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("field", "stack", "line"),
+    [
+        (
+            "pkg.torch.onnx.stack_trace",
+            'File "net.py", line 30, in forward\n    return self.block(x)\n  File "net.py", line 12, in forward\n'
+            '    y = self.act(x)\n  File "/site/torch/nn/modules/activation.py", line 9, in forward\n    return f(x)',
+            "net.py:12: y = self.act(x)",
+        ),
+        (
+            None,
+            "/site/torch/nn/functional.py(1471): relu\nnet.py(12): forward\nnet.py(30): forward\n",
+            "net.py(12): forward",
+        ),
+    ],
+    ids=["dynamo", "torchscript"],
+)
+def test_a_row_has_the_users_own_source_line(run, field, stack, line):
+    model = chain(1)
+    if field:
+        model.graph.node[0].metadata_props.add(key=field, value=stack)
+    else:
+        model.graph.node[0].doc_string = stack
+    assert run(model).rows[0].source == line

@@ -21,6 +21,7 @@ from ..settings import Settings
 from ..text import shape_text
 
 _BOUNDS = ("min", "opt", "max")
+_TRTEXEC_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -119,13 +120,16 @@ def trtexec_command(recipe: Recipe, folder: Path) -> str:
     for flag, given in shapes.items():
         if given:
             words.append(f"{flag}={','.join(f'{_key(name)}:{shape_text(shape)}' for name, shape in given.items())}")
-    files = {name: f"input-{index}.bin" for index, name in enumerate(feeds) if feeds[name].dtype != object}
-    for name, file in files.items():
-        narrow = {"int64": "int32"} if runtime.narrows_int64 else {}
-        array = feeds[name].astype({"float64": "float32", **narrow}.get(feeds[name].dtype.name, feeds[name].dtype))
-        (folder / file).write_bytes(array.tobytes())
-    if files:
-        words.append(f"--loadInputs={','.join(f'{_key(name)}:{file}' for name, file in files.items())}")
+    narrow = {"float64": "float32", **({"int64": "int32"} if runtime.narrows_int64 else {})}
+    arrays = {name: a.astype(narrow.get(a.dtype.name, a.dtype)) for name, a in feeds.items() if a.dtype != object}
+    types = [_TRTEXEC_TYPES.get(array.dtype.name, array.dtype.name) for array in arrays.values()]
+    if {"fp16", "bf16"} & set(types) and runtime.precision_flags:
+        # For a weakly typed network, trtexec's inputs are fp32 unless it is told otherwise.
+        words.append(f"--inputIOFormats={','.join(f'{name}:chw' for name in types)}")
+    for index, array in enumerate(arrays.values()):
+        (folder / f"input-{index}.bin").write_bytes(array.tobytes())
+    if arrays:
+        words.append(f"--loadInputs={','.join(f'{_key(name)}:input-{i}.bin' for i, name in enumerate(arrays))}")
     return shlex.join([*words, "--dumpOutput", "--verbose"])
 
 
