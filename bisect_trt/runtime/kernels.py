@@ -171,7 +171,7 @@ class Kernels:
 
 def _is_invalid(node: Node, graph: Graph, inputs: Sequence[Value | None]) -> bool:
     """Whether a standard node breaks ONNX's own rules, rather than just lacking a kernel."""
-    if graph.schema(node) is None or node.bodies:
+    if node.domain or graph.schema(node) is None or node.bodies:
         return False
     model = _typed_model(node, graph, inputs)
     context = onnx.checker.C.CheckerContext()
