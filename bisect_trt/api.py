@@ -14,7 +14,7 @@ from .errors import SetupError
 from .options import Options, PathLike, check_options
 from .report.folder import claim_folder
 from .results import Report
-from .runtime.child.wire import DISK_FULL
+from .runtime.child.machine import DISK_FULL
 from .text import quoted
 
 if TYPE_CHECKING:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import platform
 import re
 import sys
 from importlib import metadata
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _RELEVANT = re.compile(r"tensorrt|onnx|polygraphy|numpy$|nvidia-(cuda-runtime|cudnn|cublas)|cuda-toolkit")
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from .install import install_hint
-from .machine import describe_machine, installed_packages
-from .wire import DISK_FULL, PREFIX, Failed, Tensor, read_tensor, write_tensors
+from .machine import DISK_FULL, describe_machine, installed_packages
+from .wire import PREFIX, Failed, Tensor, read_tensor, write_tensors
 
 _PR_SET_PDEATHSIG = 1
 _REPEAT_SECONDS = 1.0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 PREFIX = b"\x1ebisect-trt "
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # numpy alone knows no such types, so they cross as plain integers of their size.
 RAW_TYPES = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
