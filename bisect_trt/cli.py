@@ -37,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+            if signal.getsignal(number) is signal.SIG_DFL:  # nohup's choice to ignore one stands.
+                signal.signal(number, signal.default_int_handler)
     if os.environ.get("BISECT_TRT_DEBUG"):
         logging.getLogger("bisect_trt").addHandler(logging.StreamHandler())
         logging.getLogger("bisect_trt").setLevel(logging.DEBUG)

@@ -51,6 +51,7 @@ def polygraphy(folder, **variables):
 
 
 def test_the_script_fails_on_the_faulty_runtime_and_passes_on_the_fixed_one(run, old_python, tmp_path):
+    pytest.importorskip("onnxruntime", minversion="1.32", reason="needs an ONNX Runtime with the fix")
     report = run(*FUSION, python=old_python, retry_with=[old_python, sys.executable])
     folder = unpacked(report, tmp_path / "with space")
     assert subprocess.run([old_python, "-c", "import bisect_trt"], cwd=folder, capture_output=True).returncode

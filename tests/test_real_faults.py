@@ -29,7 +29,9 @@ def test_onnx_runtime_is_diagnosed_and_repaired(row, old_python, tmp_path):
     repaired = tmp_path / "workaround.onnx"
     assert [info.name for info in onnx.load(repaired).graph.output] == ["sigmoid_8:0", "pad:0"]
     feeds = dict(np.load(inputs))
-    got, wanted = (onnxruntime.InferenceSession(path).run(["sigmoid_8:0"], feeds) for path in (repaired, model))
+    plain = onnxruntime.SessionOptions()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    got, wanted = (onnxruntime.InferenceSession(path, plain).run(["sigmoid_8:0"], feeds) for path in (repaired, model))
     np.testing.assert_allclose(got, wanted, rtol=1e-5)
     again = bisect(repaired, inputs, tmp_path / "again", options_of(row, backend="ort:cpu", python=old_python))
     assert again.verdict == "agree"
