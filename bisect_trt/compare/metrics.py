@@ -23,7 +23,7 @@ def difference(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     if expected.dtype == object or actual.dtype == object:
         return as_numbers(np.asarray(expected != actual))
     with np.errstate(all="ignore"):
-        gap = np.abs(np.subtract(as_numbers(actual), expected.astype(np.float64, copy=False).reshape(-1)))
+        gap = np.abs(as_numbers(actual) - as_numbers(expected))
     if expected.dtype.kind in "iu" and actual.dtype.kind in "iu":
         # Integers past 2^53 can differ and still round to one double.
         return np.maximum(gap, (expected != actual).reshape(-1))

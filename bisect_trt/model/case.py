@@ -23,5 +23,9 @@ class Case:
     file: Path | None = None
 
     @property
+    def dynamic(self) -> bool:
+        return bool(self.profile) or self.graph.dynamic
+
+    @property
     def size(self) -> int:
         return self.graph.weight_bytes + sum(array.nbytes for array in self.feeds.values())

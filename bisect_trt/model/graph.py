@@ -19,6 +19,7 @@ from onnx import helper, numpy_helper
 from ..errors import InputError
 from ..results import NodeRef
 from ..text import listing, quoted
+from .spec import TensorSpec
 
 
 def subgraphs(proto: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -148,6 +149,10 @@ class Graph:
     @cached_property
     def opsets(self) -> dict[str, int]:
         return {"" if item.domain == "ai.onnx" else item.domain: item.version for item in self.header.opset_import}
+
+    @cached_property
+    def dynamic(self) -> bool:
+        return any(TensorSpec.of(info).dynamic for info in self.inputs)
 
     @cached_property
     def weight_bytes(self) -> int:

@@ -179,7 +179,7 @@ class Bundler:
             probe = next((other for other in probes if not other.passed), probe) if probe.passed else probe
         except BisectError as error:
             return {"python": python, "runtime": "none", "result": f"not run: {error}"}
-        needs_run = not fault.failure.breaks or fault.failure.stage in ("load", "run")
+        needs_run = fault.failure.needs_run
         if probe.failure is not None:
             result = "still fails" if fault.failure.same(probe.failure) else f"fails differently: {probe.failure.kind}"
         elif probe.doubt or (needs_run and probe.outcome.status != "ran"):

@@ -39,7 +39,7 @@ class Recipe:
     @property
     def runs(self) -> bool:
         failure = self.probe.failure
-        return failure is None or not failure.breaks or failure.stage in ("load", "run")
+        return failure is None or failure.needs_run
 
     @property
     def tolerances(self) -> dict[str, tuple[float, float]]:

@@ -31,9 +31,9 @@ class Cutter:
         self._narrows_int64 = narrows_int64
         self._feedable: dict[str, bool] = {}
 
-    @cached_property
+    @property
     def has_dynamic_shapes(self) -> bool:
-        return bool(self.recording.case.profile) or any(TensorSpec.of(info).dynamic for info in self.graph.inputs)
+        return self.recording.case.dynamic
 
     def cut(
         self,

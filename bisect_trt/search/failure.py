@@ -39,6 +39,11 @@ class Failure:
         """Whether the backend gave no result at all, as opposed to a wrong one."""
         return self.kind in BREAKDOWNS
 
+    @property
+    def needs_run(self) -> bool:
+        """Whether building alone cannot show this failure."""
+        return not self.breaks or self.stage in ("load", "run")
+
     def same(self, other: Failure, lifted: bool = False) -> bool:
         """All wrong values are one failure, since zeros here are a mismatch a node later.
 

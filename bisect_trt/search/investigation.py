@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..compare.formats import FP16
 from ..model.graph import Node
 from ..runtime.backend import Job, Ticket
 from ..runtime.outcome import BREAKDOWNS
@@ -235,7 +234,7 @@ class Investigation:
         return self._bisect(cutter, probe, near + [cutter.graph.neighbours(nodes) for nodes in near], unconfirmed)
 
     def _hypotheses(self, cutter: Cutter, effects: Effects, probe: Probe) -> Iterator[Hypothesis]:
-        if probe.failure is not None and (effects.comparison.coarsest is FP16 or self.oracle.settings.fp16):
+        if probe.failure is not None and self.oracle.may_lose_range(effects.comparison):
             yield from effects.range_hypotheses()
         yield from self._suspected(cutter)
 

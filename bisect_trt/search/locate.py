@@ -6,7 +6,6 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from ..compare.formats import FP16
 from ..compare.ranges import range_problem
 from ..model.graph import Node
 from ..results import NodeRef
@@ -66,7 +65,7 @@ class Locator:
         if best.case.file is not None or not reducer.matches(best):
             return [], []
         group = best.case.graph.nodes
-        fault = Fault(best, best.case, None, minimal=finished, rate=rate if rate < 1 else None, tries=reducer.tries)
+        fault = Fault(best, best.case, None, rate=rate if rate < 1 else None, tries=reducer.tries)
         if not finished:
             fault.notes.append("No small group of nodes fails, so this looks like a limit on the graph's size.")
             return [fault], []
@@ -83,7 +82,6 @@ class Locator:
         for found in inner or [fault]:
             found.twins += [list(twin.values()) for twin in twins]
             found.also += [_moved(found, anchor, twin[anchor]) for twin in twins]
-            found.minimal = False
         self.active = None
         return inner or [fault], [anchor, *(twin[anchor] for twin in twins)]
 
@@ -162,7 +160,7 @@ class Locator:
 
     def _blame(self, probe: Probe) -> tuple[str, Node | None]:
         comparison = probe.comparison
-        low = comparison is not None and (comparison.coarsest is FP16 or self.oracle.settings.fp16)
+        low = comparison is not None and self.oracle.may_lose_range(comparison)
         return (comparison and low and range_problem(comparison)) or ("backend", None)
 
     def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> None:

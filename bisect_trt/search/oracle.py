@@ -142,6 +142,10 @@ class Oracle:
             probe.rate = sum(count for found, _, count in rated if worst(found) > 1) / sum(item[2] for item in rated)
         return probe
 
+    def may_lose_range(self, comparison: Comparison) -> bool:
+        """Whether these nodes may be computed in fp16, the one format whose range a model can leave."""
+        return comparison.coarsest is FP16 or self.settings.fp16
+
     def is_wrong(self, probe: Probe) -> bool:
         """Whether a case ran, and gave values that are wrong by enough to blame a node for them."""
         return probe.failure is not None and not probe.failure.breaks and probe.ratio >= self.judge.blame_ratio

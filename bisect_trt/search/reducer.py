@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..model.case import Case
-from ..model.spec import TensorSpec
 from .failure import Failure
 from .oracle import Oracle, Probe
 
@@ -32,8 +31,7 @@ class Reducer:
 
     @property
     def dynamic(self) -> bool:
-        case = self.best.case
-        return bool(case.profile) or any(TensorSpec.of(info).dynamic for info in case.graph.inputs)
+        return self.best.case.dynamic
 
     def failing(self, case: Case | None, lifted: bool = False) -> Probe | None:
         """The case's probe, if it fails in the same way. A pass and a doubt both leave the case alone."""
@@ -49,7 +47,7 @@ class Reducer:
     def matches(self, probe: Probe, lifted: bool = False) -> bool:
         if probe.failure is None or not self.target.same(probe.failure, lifted):
             return False
-        return self.target.breaks or probe.ratio >= self.oracle.judge.blame_ratio
+        return self.target.breaks or self.oracle.is_wrong(probe)
 
     def attempt(self, case: Case | None) -> bool:
         probe = self.failing(case)

@@ -14,7 +14,6 @@ import numpy as np
 
 from ..compare.comparison import Comparison, worst
 from ..compare.detail import describe
-from ..compare.formats import FP16
 from ..compare.metrics import as_numbers, classify, relative_error
 from ..compare.ranges import range_problem
 from ..model import operators
@@ -174,7 +173,7 @@ class Scan:
         if ratio <= 1:
             return None, local
         kind = max(judgements.values(), key=lambda judgement: judgement.ratio).kind or "mismatch"
-        problem = range_problem(comparison) if comparison.coarsest is FP16 or self._oracle.settings.fp16 else None
+        problem = range_problem(comparison) if self._oracle.may_lose_range(comparison) else None
         suspect = Suspect(node, group, kind, problem[0] if problem else "backend", ratio)
         self.suspects.append(suspect)
         for name, value in actual.items():

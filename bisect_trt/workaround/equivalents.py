@@ -14,7 +14,6 @@ from ..model.save import to_model, weights_of
 from ..model.values import element_type
 from ..search.explain import with_attribute
 from ..search.recording import Recording
-from .rewrites import is_dynamic
 
 _OLDEST_OPSET = 13
 # Opset 20 renamed these modes of GridSample, and ONNX's converter cannot rename them back.
@@ -82,11 +81,7 @@ def pad_explicitly(graph: Graph, nodes: list[Node], recording: Recording) -> Gra
     replacements = {}
     for node in nodes:
         implicit = node.attribute("ceil_mode") or node.attribute("auto_pad", b"NOTSET").startswith(b"SAME")
-        if (
-            node.op_type not in ("MaxPool", "AveragePool", "LpPool", "Conv")
-            or not implicit
-            or is_dynamic(recording.graph)
-        ):
+        if node.op_type not in ("MaxPool", "AveragePool", "LpPool", "Conv") or not implicit or recording.graph.dynamic:
             continue
         before, after, *weight = (
             (recording.outline(name)[1] or ())[2:] for name in (node.slots[0], node.outputs[0], *node.slots[1:2])

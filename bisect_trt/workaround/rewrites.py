@@ -8,15 +8,11 @@ import onnx
 from onnx import helper
 
 from ..model.graph import Graph, Node
+from ..model.operators import DATA_SHAPED
 from ..model.rename import rename_in_node
 from ..model.save import tensor_info
-from ..model.spec import TensorSpec
 from ..model.values import HALF_TYPES, element_type
 from ..search.recording import Recording
-
-
-def is_dynamic(graph: Graph) -> bool:
-    return any(TensorSpec.of(info).dynamic for info in graph.inputs)
 
 
 def expose(graph: Graph, nodes: list[Node], recording: Recording) -> Graph | None:
@@ -26,16 +22,14 @@ def expose(graph: Graph, nodes: list[Node], recording: Recording) -> Graph | Non
     ):
         dtype, shape = recording.outline(name)
         if shape is not None and name not in graph.output_names:
-            extra.append(tensor_info(name, dtype, (None,) * len(shape) if is_dynamic(graph) else shape))
+            extra.append(tensor_info(name, dtype, (None,) * len(shape) if graph.dynamic else shape))
     return dataclasses.replace(graph, outputs=[*graph.outputs, *extra]) if extra else None
 
 
 def fold_constants(graph: Graph, nodes: list[Node], recording: Recording) -> Graph | None:
     """Shapes are folded only in a model whose inputs fix them."""
-    data_shaped = any(
-        node.op_type in ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop") for node in graph.nodes
-    )
-    known = recording.constant if is_dynamic(recording.graph) or data_shaped else recording.static
+    data_shaped = any(node.op_type in DATA_SHAPED for node in graph.nodes)
+    known = recording.constant if recording.graph.dynamic or data_shaped else recording.static
     names = [
         name
         for node in nodes

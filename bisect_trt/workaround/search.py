@@ -110,11 +110,8 @@ class _Search:
         cut = fault.cut
         if fault.blame != "backend" or fault.cause is None or fault.cause.path:
             # A cure for lost range reaches past the symptom, and one inside a body has to go through its container.
-            top = [
-                node
-                for node in self._recording.graph.nodes
-                if node.position[0] in {n.position[0] for n in cut.graph.nodes}
-            ]
+            positions = {node.position[0] for node in cut.graph.nodes}
+            top = [node for node in self._recording.graph.nodes if node.position[0] in positions]
             cut = oracle.cutter(self._recording).cut(top)
             fault = dataclasses.replace(fault, cut=cut)
         for remedy in remedies(fault, self._recording, oracle.settings, oracle.backend.runtime):
