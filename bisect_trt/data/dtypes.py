@@ -5,8 +5,8 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from bisect_trt.errors import InputError
-from bisect_trt.text import printable
+from ..errors import InputError
+from ..text import printable
 
 
 def type_name(dtype: np.dtype) -> str:

@@ -6,14 +6,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from bisect_trt.data import limits
-from bisect_trt.data.json_forms import read_json
-from bisect_trt.data.npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries
-from bisect_trt.data.protobuf import protobuf_entry
-from bisect_trt.data.raw import raw_entry
-from bisect_trt.data.records import Part, Role
-from bisect_trt.errors import InputError
-from bisect_trt.text import quoted
+from ..data import limits
+from ..errors import InputError
+from ..text import quoted
+from .json_forms import read_json
+from .npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries
+from .protobuf import protobuf_entry
+from .raw import raw_entry
+from .records import Part, Role
 
 # Any bytes can pass for raw values of a dynamic shape, so what is plainly something else must be turned away.
 _OTHER_FORMS = {

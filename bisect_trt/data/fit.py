@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from bisect_trt.data import limits
-from bisect_trt.data.dtypes import convert, is_exact, portable_type, tidy, type_name
-from bisect_trt.data.raw import decode_raw, raw_layout
-from bisect_trt.data.records import Entry
-from bisect_trt.data.shapes import check_shape, fits, static_shape
-from bisect_trt.errors import InputError
-from bisect_trt.model.spec import TensorSpec
-from bisect_trt.text import quoted, shape_text
+from ..data import limits
+from ..errors import InputError
+from ..model.spec import TensorSpec
+from ..text import quoted, shape_text
+from .dtypes import convert, is_exact, portable_type, tidy, type_name
+from .raw import decode_raw, raw_layout
+from .records import Entry
+from .shapes import check_shape, fits, static_shape
 
 
 def fit_input(entry: Entry, spec: TensorSpec, hint: tuple[int, ...] | None, notices: list[str]) -> np.ndarray:

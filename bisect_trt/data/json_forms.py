@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from bisect_trt.data import limits
-from bisect_trt.data.npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries
-from bisect_trt.data.records import Entry, Part
-from bisect_trt.errors import InputError
-from bisect_trt.text import listing, printable, quoted, shape_text
+from ..data import limits
+from ..errors import InputError
+from ..text import listing, printable, quoted, shape_text
+from .npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries
+from .records import Entry, Part
 
 # trtexec prints values with C++ streams, whose nan, -nan, -nan(ind) and inf are not JSON.
 _NAN = re.compile(rb"[ ]-?nan(?:\(\w+\))?(?=\s*[,\]])")

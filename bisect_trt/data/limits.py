@@ -1,7 +1,7 @@
 """Limits on data, set well above what real runs bring. docs/data.md lists them."""
 
-from bisect_trt.errors import InputError
-from bisect_trt.text import size_text
+from ..errors import InputError
+from ..text import size_text
 
 ARRAY_BYTES = 8 << 30
 TOTAL_BYTES = 16 << 30

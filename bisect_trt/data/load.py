@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from bisect_trt.data import limits
-from bisect_trt.data.fit import fit_input, fit_output
-from bisect_trt.data.names import match_names
-from bisect_trt.data.random_data import random_sample
-from bisect_trt.data.records import Entry, Role, Sample, Source
-from bisect_trt.data.sources import read_source
-from bisect_trt.errors import InputError, SetupError
-from bisect_trt.model.spec import TensorSpec
-from bisect_trt.text import counted, listing, printable, quoted
+from ..data import limits
+from ..errors import InputError, SetupError
+from ..model.spec import TensorSpec
+from ..text import counted, listing, printable, quoted
+from .fit import fit_input, fit_output
+from .names import match_names
+from .random_data import random_sample
+from .records import Entry, Role, Sample, Source
+from .sources import read_source
 
 
 @dataclass

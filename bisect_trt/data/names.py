@@ -6,11 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from bisect_trt.data.records import Entry, Part, Role
-from bisect_trt.data.shapes import fits
-from bisect_trt.errors import InputError
-from bisect_trt.model.spec import TensorSpec
-from bisect_trt.text import counted, listing, quoted
+from ..errors import InputError
+from ..model.spec import TensorSpec
+from ..text import counted, listing, quoted
+from .records import Entry, Part, Role
+from .shapes import fits
 
 
 def match_names(part: Part, specs: Sequence[TensorSpec], role: Role) -> tuple[dict[str, Entry], list[Entry], list[str]]:

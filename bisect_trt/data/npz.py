@@ -18,11 +18,11 @@ from typing import IO
 
 import numpy as np
 
-from bisect_trt.data import limits
-from bisect_trt.data.dtypes import portable_type
-from bisect_trt.data.records import Entry
-from bisect_trt.errors import InputError
-from bisect_trt.text import printable, quoted
+from ..data import limits
+from ..errors import InputError
+from ..text import printable, quoted
+from .dtypes import portable_type
+from .records import Entry
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")

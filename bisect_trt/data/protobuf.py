@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from bisect_trt.data import limits
-from bisect_trt.data.records import Entry, Role
-from bisect_trt.errors import InputError
-from bisect_trt.text import quoted, shape_text
+from ..data import limits
+from ..errors import InputError
+from ..text import quoted, shape_text
+from .records import Entry, Role
 
 
 def protobuf_entry(path: Path, role: Role) -> Entry:

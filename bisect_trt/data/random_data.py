@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bisect_trt.data import limits
-from bisect_trt.data.dtypes import portable_type
-from bisect_trt.data.records import Sample
-from bisect_trt.data.shapes import check_shape
-from bisect_trt.errors import InputError
-from bisect_trt.model.spec import TensorSpec
-from bisect_trt.text import quoted, shape_text
+from ..data import limits
+from ..errors import InputError
+from ..model.spec import TensorSpec
+from ..text import quoted, shape_text
+from .dtypes import portable_type
+from .records import Sample
+from .shapes import check_shape
 
 SEED = 0
 

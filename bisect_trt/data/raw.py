@@ -11,12 +11,12 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from bisect_trt.data.dtypes import bits_of, type_name
-from bisect_trt.data.records import Entry
-from bisect_trt.data.shapes import static_shape
-from bisect_trt.errors import InputError
-from bisect_trt.model.spec import TensorSpec
-from bisect_trt.text import counted, quoted, shape_text
+from ..errors import InputError
+from ..model.spec import TensorSpec
+from ..text import counted, quoted, shape_text
+from .dtypes import bits_of, type_name
+from .records import Entry
+from .shapes import static_shape
 
 # How `trtexec --dumpRawBindingsToFile` names a file, such as logits.output.1.1000.fp32.raw.
 _DUMP_NAME = re.compile(r"(?P<name>.+)\.(?:input|output)\.(?P<sizes>[0-9]+(?:\.[0-9]+)*)?\.(?P<type>\w+)\.raw")

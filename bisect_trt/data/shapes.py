@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from bisect_trt.errors import InputError
-from bisect_trt.model.spec import TensorSpec
-from bisect_trt.text import shape_text
+from ..errors import InputError
+from ..model.spec import TensorSpec
+from ..text import shape_text
 
 
 def fits(shape: Sequence[int], spec: TensorSpec) -> bool:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bisect_trt.data.files import read_path
-from bisect_trt.data.records import Entry, Part, Role, Source
-from bisect_trt.errors import InputError
-from bisect_trt.text import listing, quoted
+from ..errors import InputError
+from ..text import listing, quoted
+from .files import read_path
+from .records import Entry, Part, Role, Source
 
 
 def read_source(source: Source, role: Role) -> list[Part]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_trt.data.dtypes import portable_type
+from ..data.dtypes import portable_type
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays | None]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from bisect_trt.diagnose.hypotheses import (
+from ..text import listing, quoted
+from .hypotheses import (
     Arrays,
     Hypothesis,
     bytes_of,
@@ -22,7 +23,6 @@ from bisect_trt.diagnose.hypotheses import (
     untransposed,
     vacated,
 )
-from bisect_trt.text import listing, quoted
 
 # Here the mistake is a predicate that fits one input or several, such as "arrived as BGR". The array is made on demand.
 Change = tuple[Hypothesis, Callable[[], np.ndarray]]

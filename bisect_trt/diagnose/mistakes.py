@@ -10,7 +10,9 @@ import math
 
 import numpy as np
 
-from bisect_trt.diagnose.hypotheses import (
+from ..results import Diagnosis
+from ..text import counted, error_text, listing, quoted, shape_text
+from .hypotheses import (
     FEWEST_VALUES,
     Arrays,
     Hypothesis,
@@ -22,10 +24,8 @@ from bisect_trt.diagnose.hypotheses import (
     is_numeric,
     kind_of,
 )
-from bisect_trt.diagnose.output_mistakes import is_blank, output_mistakes
-from bisect_trt.diagnose.reruns import Reruns
-from bisect_trt.results import Diagnosis
-from bisect_trt.text import counted, error_text, listing, quoted, shape_text
+from .output_mistakes import is_blank, output_mistakes
+from .reruns import Reruns
 
 # When more kinds than this fit, it is the model that tells nothing apart.
 _MOST_RIVAL_KINDS = 3

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from bisect_trt.diagnose.hypotheses import (
+from ..text import quoted, shape_text
+from .hypotheses import (
     CLOSER,
     FEWEST_VALUES,
     Arrays,
@@ -27,7 +28,6 @@ from bisect_trt.diagnose.hypotheses import (
     untransposed,
     vacated,
 )
-from bisect_trt.text import quoted, shape_text
 
 _FLOAT_TYPES = tuple(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)))
 _INTEGER_TYPES = tuple(map(np.dtype, (np.int32, np.int64, np.uint8)))

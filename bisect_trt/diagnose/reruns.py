@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bisect_trt.diagnose.hypotheses import (
+from ..text import quoted
+from .hypotheses import (
     CLOSER,
     Arrays,
     Hypothesis,
@@ -18,8 +19,7 @@ from bisect_trt.diagnose.hypotheses import (
     is_numeric,
     kind_of,
 )
-from bisect_trt.diagnose.input_mistakes import wrong_inputs
-from bisect_trt.text import quoted
+from .input_mistakes import wrong_inputs
 
 MOST_RUNS = 120
 _FITTED_INPUTS = 3
