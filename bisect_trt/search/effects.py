@@ -76,8 +76,7 @@ def suspect_hypotheses(scan: Scan, recording: Recording) -> list[Hypothesis]:
     groups: dict[tuple[object, ...], list[Node]] = {}
     blames = {suspect.node: suspect.blame for suspect in scan.suspects}
     for suspect in scan.suspects:
-        main = next((node for node in reversed(suspect.nodes) if "QuantizeLinear" not in node.op_type), suspect.node)
-        key = main.signature, suspect.kind, suspect.blame, recording.outline(suspect.node.outputs[0])[0]
+        key = suspect.main.signature, suspect.kind, suspect.blame, recording.outline(suspect.node.outputs[0])[0]
         groups.setdefault(key, []).append(suspect.node)
     return [
         Hypothesis(

@@ -26,6 +26,7 @@ from ..runtime.kernels import CannotRun
 from ..runtime.reference import given
 from ..runtime.store import Store
 from .cutter import Cutter
+from .fault import principals
 from .oracle import Oracle
 from .table import set_outline
 
@@ -44,6 +45,11 @@ class Suspect:
     kind: Kind
     blame: Blame
     ratio: float
+
+    @property
+    def main(self) -> Node:
+        """The operator at work, where `node` only dequantises its result."""
+        return principals(self.nodes)[-1]
 
 
 class Scan:

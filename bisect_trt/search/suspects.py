@@ -6,7 +6,7 @@ from ..model.graph import Node
 from ..runtime.backend import Job
 from .cutter import Cutter
 from .effects import Hypothesis
-from .fault import Fault, principals
+from .fault import Fault
 from .locate import Locator
 from .oracle import Oracle, Probe
 from .reducer import Reducer, tries_for
@@ -23,7 +23,7 @@ class Trial:
         self._oracle = oracle
         self._cutter = cutter
         self._suspects = [suspect for suspect in scan.suspects if suspect.node in hypothesis.nodes]
-        self._mains = [principals(suspect.nodes)[-1] for suspect in self._suspects]
+        self._mains = [suspect.main for suspect in self._suspects]
 
     def alone(self, builds: int = _BUILDS) -> Probe | None:
         """A suspect on its own, if it fails. It has failed once in the scan, so one pass does not clear it."""

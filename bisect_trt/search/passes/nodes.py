@@ -6,6 +6,7 @@ import dataclasses
 
 from ...model.case import Case
 from ...model.graph import Graph, Node
+from ...model.operators import is_quantizing
 from ...model.rename import rename_in_node
 from ..cutter import Cutter
 from ..reducer import Reducer, halve
@@ -60,7 +61,7 @@ def bypass_nodes(reducer: Reducer, keep: set[tuple[int, ...]]) -> None:
             continue
         outline = recording.outline(node.outputs[0])
         sources = [name for name in node.inputs if name in case.graph.producer and recording.outline(name) == outline]
-        if sources and "QuantizeLinear" not in node.op_type:
+        if sources and not is_quantizing(node):
             reducer.attempt(reducer.oracle.recut(_rewired(case, node, sources[0]), reducer.dynamic))
 
 
