@@ -11,10 +11,10 @@ from typing import NamedTuple
 import onnx
 
 from ..clock import OutOfTime
-from ..compare.comparison import worst
+from ..compare.comparison import Comparison, Judge, worst
 from ..compare.formats import Precision
 from ..model.case import Case
-from ..model.graph import Node
+from ..model.graph import Graph, Node
 from ..model.save import save_model, to_model
 from ..report.commands import trtexec_flags
 from ..results import Workaround
@@ -54,6 +54,7 @@ class _Search:
         self._oracle = oracle
         self._investigation = investigation
         self._recording = investigation.recording
+        self._comparisons: dict[tuple[Graph, Judge], Comparison] = {}
 
     def run(self, directory: Path) -> Workaround:
         faults, backend = self._investigation.faults, self._oracle.backend
@@ -150,7 +151,7 @@ class _Search:
         oracle = self._oracle.with_settings(settings)
         if case is not original and (reason := self._difference(original, case)):
             return reason
-        comparison = oracle.judge.compare(original)
+        comparison = self._compare(original, oracle.judge)
         for _ in range(tries):
             outcome = oracle.backend.run(case, settings, _TIMED if whole else Job(cache=True))
             probe = oracle.assess(case, outcome, comparison)
@@ -166,7 +167,14 @@ class _Search:
             rewritten = judge.compare(case).expected
         except (CannotRun, onnx.checker.ValidationError):
             return "the rewritten model is not valid."
-        return "it changes the model's results." if worst(judge.compare(original).rate(rewritten)) > 1 else None
+        return "it changes the model's results." if worst(self._compare(original, judge).rate(rewritten)) > 1 else None
+
+    def _compare(self, original: Case, judge: Judge) -> Comparison:
+        """Every remedy is held against the same few cases, so their reference and noise runs are kept."""
+        key = original.graph, judge
+        if key not in self._comparisons:
+            self._comparisons[key] = judge.compare(original)
+        return self._comparisons[key]
 
     def _unchanged_error(self, probe: Probe) -> str | None:
         """A fault can be small enough to sit inside the whole model's envelope. Then the error must at least fall."""
