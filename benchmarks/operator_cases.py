@@ -107,6 +107,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"))
     parser.add_argument("--part", default="1/1")
     parser.add_argument("--only", default="")
+    parser.add_argument("--fp16", action="store_true")
     given = parser.parse_args()
     started = time.monotonic()
     with warnings.catch_warnings():
@@ -118,7 +119,11 @@ def main():
     part, parts = map(int, given.part.split("/"))
     clock, counts = Clock(), Counter()
     options = Options(
-        backend=None if given.backend == "auto" else given.backend, reference="cpu", tf32=False, time_limit=60
+        backend=None if given.backend == "auto" else given.backend,
+        reference="cpu",
+        tf32=False,
+        fp16=given.fp16,
+        time_limit=60,
     )
     with tempfile.TemporaryDirectory() as scratch, given.results.open("a") as results:
         backend = WarmBackend(given.backend, Path(scratch), clock, given.python)

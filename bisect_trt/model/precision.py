@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 
 import onnx
 import onnx.inliner
@@ -33,10 +34,12 @@ def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = (), keep
             model = onnx.inliner.inline_local_functions(model)
         if bfloat and graph.opsets.get("", _FIRST_BF16_OPSET) < _FIRST_BF16_OPSET:
             model = version_converter.convert_version(model, _FIRST_BF16_OPSET)
+        own = {proto.name for proto in model.graph.node}
         blocked = {*float16.DEFAULT_OP_BLOCK_LIST, *_without(model, "bfloat16" if bfloat else "float16")}
         model = float16.convert_float_to_float16(
             model, keep_io_types=keep_ends, op_block_list=sorted(blocked), node_block_list=list(keep)
         )
+        _move_casts_into_bodies(model.graph, own)
         if bfloat:
             _retarget(model.graph, graph)
         converted = _without_round_trips(Graph.of_model(model), graph)
@@ -46,9 +49,44 @@ def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = (), keep
         converted,
         declared={name: converted.declared[name] for name in graph.declared.keys() & converted.declared.keys()},
     )
+    known = {*converted.producer, *converted.weights, *(info.name for info in converted.inputs)}
+    if not known.issuperset(converted.consumers):
+        raise ConversionError("it reads a tensor that nothing makes")
     if not is_consistent(converted) and is_consistent(graph):
         raise ConversionError("its types do not fit together")
     return converted
+
+
+def _move_casts_into_bodies(graph: onnx.GraphProto, own: Collection[str]) -> None:
+    """The converter puts all its casts at the top level, where those of a body's tensors cannot see them."""
+    casts = {proto.output[0]: proto for proto in graph.node if proto.op_type == "Cast" and proto.name not in own}
+    readers = defaultdict(list)
+    for cast in casts.values():
+        readers[cast.input[0]].append(cast)
+    moved: set[str] = set()
+
+    def casts_of(names: Iterable[str]) -> Iterator[onnx.NodeProto]:
+        for cast in (cast for name in names for cast in readers.get(name, ())):
+            moved.add(cast.output[0])
+            yield cast
+            yield from casts_of(cast.output)
+
+    def visit(scope: onnx.GraphProto) -> None:
+        for body in (body for proto in scope.node for body in subgraphs(proto)):
+            visit(body)
+            nodes = list(casts_of(item.name for item in (*body.input, *body.initializer)))
+            nodes += [item for proto in body.node for item in (proto, *casts_of(proto.output))]
+            _set_nodes(body, nodes)
+
+    visit(graph)
+    if moved:
+        _set_nodes(graph, [proto for proto in graph.node if moved.isdisjoint(proto.output)])
+
+
+def _set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    copies = onnx.GraphProto(node=nodes).node
+    del graph.node[:]
+    graph.node.extend(copies)
 
 
 def _without_round_trips(converted: Graph, original: Graph) -> Graph:
