@@ -125,6 +125,16 @@ def test_a_tensor_that_is_zero_on_the_reference_too_has_not_collapsed(run):
     assert classify(np.array([0.0, 0, 0, 1]), np.array([0.0, 0, 0, 2])) == "mismatch"
 
 
+def test_a_large_difference_is_traced_to_the_node_that_magnifies_rounding(run):
+    model = parse(
+        "g (float[64] x) => (float[64] y) { a = Exp(x) phase = Mul(a, rate) wave = Sin(phase) y = Neg(wave) }",
+        rate=np.float32(1e5),
+    )
+    report = run(model, {"x": normal(64, scale=0.1)}, [{"effect": "shift", "by": 5e-7, "nodes": ["a"]}])
+    assert report.verdict == "agree"
+    assert report.summary.endswith("the model magnifies fp32 rounding, most of all at 'wave' (Sin).")
+
+
 def test_random_operators_are_stepped_over(run):
     model = parse("g (float[8] x) => (float[8] y) { noise = RandomNormalLike(x) a = Add(x, noise) y = Softsign(a) }")
     report = run(model)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 
 from ..compare.formats import FP32
 from ..model.graph import Node
+from ..results import Row
 from ..search.fault import Fault
+from ..search.magnified import magnifier
 from ..search.oracle import Probe
 from ..text import counted, error_text, listing, printable, quoted, shape_text
+
+# Past this, a reader would not believe "ordinary". It is 4e-4 in fp32, and a tenth in TF32 or fp16.
+_MOST_ORDINARY_UNITS = 200
 
 _BREAKS = {
     "parse_error": "'s parser rejects",
@@ -70,9 +76,9 @@ def fault_notes(fault: Fault, backend: str) -> list[str]:
     return notes
 
 
-def agreement(probe: Probe, backend: str, amplified: bool) -> str:
+def agreement(probe: Probe, backend: str, amplified: bool, rows: Mapping[Node, Row]) -> str:
     assert probe.comparison is not None
-    found = max(probe.judgements.values(), key=lambda judgement: judgement.error)
+    output, found = max(probe.judgements.items(), key=lambda item: item[1].error)
     start = f"{backend} agrees with ONNX Runtime"
     if not found.error:
         return f"{start}: the outputs are identical."
@@ -80,8 +86,10 @@ def agreement(probe: Probe, backend: str, amplified: bool) -> str:
     if probe.comparison.judge.tolerance:
         return f"{start}, within the tolerance given."
     form = probe.comparison.coarsest
-    if amplified or not math.isfinite(found.allowed):
-        return f"{start}, but every node is right on its own, and the model magnifies {form.name} rounding."
+    if amplified or not math.isfinite(found.allowed) or found.error > _MOST_ORDINARY_UNITS * form.unit:
+        node = magnifier(probe.case.graph, rows, output)
+        where = f", most of all at {node!r}" if node else ""
+        return f"{start}, but every node is right on its own, and the model magnifies {form.name} rounding{where}."
     if form is FP32 or found.error < FP32.unit:
         return f"{start}, which is ordinary fp32 rounding."
     return f"{start}, which is ordinary {form.name} rounding (estimated at {error_text(found.typical)})."

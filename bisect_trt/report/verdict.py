@@ -31,7 +31,8 @@ def conclude(report: Report, investigation: Investigation, build_only: bool, sto
             "Run this on a machine with one, or pass --build-only."
         )
     else:
-        report.verdict, report.summary = "agree", agreement(investigation.checked, title, investigation.amplified)
+        report.verdict = "agree"
+        report.summary = agreement(investigation.checked, title, investigation.amplified, investigation.rows)
 
 
 def _mark_rows(investigation: Investigation) -> None:

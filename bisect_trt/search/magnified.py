@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from ..compare.metrics import distance, relative_error
 from ..model import operators
-from ..model.graph import Node
+from ..model.graph import Graph, Node
+from ..results import Row
 from .oracle import Probe
 from .recording import Recording
 from .scan import Scan
@@ -40,6 +43,20 @@ def unexplained_output(probe: Probe, scan: Scan) -> str | None:
         if found.error > max(_VISIBLE_ERROR, 3 * found.typical, 3 * seen):
             return name
     return None
+
+
+def magnifier(graph: Graph, rows: Mapping[Node, Row], output: str) -> Node | None:
+    """The node that multiplies the error most, on the way by which the largest error reaches an output."""
+    carried: dict[str, tuple[float, float, Node | None]] = {}
+    for node in graph.ancestors([output]):
+        before, growth, found = max(
+            (carried[name] for name in node.inputs if name in carried), key=lambda item: item[0], default=(0, 1, None)
+        )
+        error = rows[node].accumulated if node in rows else None
+        if before and error is not None and error / before > growth:
+            growth, found = error / before, node
+        carried.update(dict.fromkeys(node.outputs, (before if error is None else error, growth, found)))
+    return carried[output][2] if output in carried else None
 
 
 def discrete_steps(recording: Recording) -> list[Node]:
