@@ -8,6 +8,7 @@ from ..model.graph import Node
 from ..runtime.backend import Job, Ticket
 from ..runtime.outcome import BREAKDOWNS
 from ..text import counted, error_text, listing, printable, quoted
+from .artefacts import is_artefact, steps_passed
 from .cutter import Cutter
 from .effects import Effects, Hypothesis, suspect_hypotheses
 from .explain import sides_with_backend
@@ -44,6 +45,7 @@ class Investigation:
         self._scan: Scan | None = None
         self._unplaced: Probe | None = None
         self._harmless: list[Node] = []
+        self._steps_passed = 0
 
     def run(self) -> None:
         recording, job = self.recording, Job(run=self._runs, reuse=True)
@@ -93,6 +95,8 @@ class Investigation:
         probe = reducer.best if reducer else self._unplaced
         if probe is None or probe.failure is None:
             return
+        if probe.failure.breaks and steps_passed(probe.outcome) < self._steps_passed:
+            return
         if probe.failure.breaks or self.oracle.is_wrong(probe):
             members = principals(probe.case.graph.nodes)
             self._add(Fault(probe, probe.case, members[0] if len(members) == 1 else None))
@@ -113,6 +117,7 @@ class Investigation:
             recording.case, ticket.outcome, effects.comparison if effects else None, effects is not None
         )
         self.whole = self.whole or probe
+        self._steps_passed = max(self._steps_passed, steps_passed(probe.outcome))
         if probe.doubt is not None:
             self.doubt = printable(probe.doubt, keep_lines=True)
         elif probe.failure is not None and probe.failure.breaks:
@@ -263,6 +268,12 @@ class Investigation:
         faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries_for(probe.rate))
         self.locator.active = self._unplaced = None
         for fault in faults:
+            if self._comes_of_cutting(fault, cutter):
+                self.notices.append(
+                    f"Not checked, because they fail only once the model is cut around them: "
+                    f"{listing(node.name for node in fault.members)}."
+                )
+                continue
             cleared = self._scan is not None and self._scan.cleared.issuperset(fault.members)
             fault.hidden = cleared and fault.rate is None and not fault.failure.breaks
             self._add(fault)
@@ -279,6 +290,11 @@ class Investigation:
                     "Try other inputs, or set the line yourself with --atol and --rtol."
                 )
         return removed
+
+    def _comes_of_cutting(self, fault: Fault, cutter: Cutter) -> bool:
+        model = self.recording.graph
+        in_rest = fault.failure.breaks and cutter.graph is not model
+        return in_rest and is_artefact(self.oracle, fault, model, cutter.graph, self._steps_passed)
 
     def _add(self, fault: Fault) -> None:
         first = next((known for known in self.faults if fault.repeats(known)), None)
