@@ -12,11 +12,14 @@ import onnx.inliner
 from onnx import TensorProto, numpy_helper, version_converter
 
 from .graph import Graph, Node, nested_nodes, subgraphs
+from .operators import DEQUANTIZERS
 from .rename import rename_in_node
 from .save import is_consistent, to_model
 from .values import BFLOAT16, FLOAT32
 
 _FIRST_BF16_OPSET = 22
+# Before it, Q/DQ nodes take only fp32, and casts around them would keep them from fusing with their operator.
+_FIRST_FP16_SCALE_OPSET = 19
 
 
 class ConversionError(Exception):
@@ -32,10 +35,13 @@ def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = (), keep
         model = to_model(graph)
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-        if bfloat and graph.opsets.get("", _FIRST_BF16_OPSET) < _FIRST_BF16_OPSET:
-            model = version_converter.convert_version(model, _FIRST_BF16_OPSET)
+        quantized = any(proto.op_type in DEQUANTIZERS for proto in nested_nodes(model.graph.node))
+        opset = _FIRST_BF16_OPSET if bfloat else _FIRST_FP16_SCALE_OPSET if quantized else 0
+        if graph.opsets.get("", opset) < opset:
+            model = version_converter.convert_version(model, opset)
         own = {proto.name for proto in model.graph.node}
-        blocked = {*float16.DEFAULT_OP_BLOCK_LIST, *_without(model, "bfloat16" if bfloat else "float16")}
+        unable = _without(model, "bfloat16" if bfloat else "float16", float16.ALWAYS_FLOAT_INPUTS)
+        blocked = {*float16.DEFAULT_OP_BLOCK_LIST, *unable}
         model = float16.convert_float_to_float16(
             model, keep_io_types=keep_ends, op_block_list=sorted(blocked), node_block_list=list(keep)
         )
@@ -117,17 +123,18 @@ def _without_round_trips(converted: Graph, original: Graph) -> Graph:
     )
 
 
-def _without(model: onnx.ModelProto, type_name: str) -> set[str]:
-    """The operators that take fp32, but not this type."""
+def _without(model: onnx.ModelProto, type_name: str, mixed: Collection[str]) -> set[str]:
+    """The operators that take fp32, but not this type. The converter knows the fp32 inputs of the `mixed` ones."""
     opsets = {item.domain: item.version for item in model.opset_import}
     found = set()
     for domain, op_type in {(node.domain, node.op_type) for node in nested_nodes(model.graph.node)}:
         if not onnx.defs.has(op_type, domain):
             found.add(op_type)
             continue
-        constraints = onnx.defs.get_schema(op_type, opsets[domain], domain).type_constraints
-        allowed = {name for constraint in constraints for name in constraint.allowed_type_strs}
-        if "tensor(float)" in allowed and f"tensor({type_name})" not in allowed:
+        schema = onnx.defs.get_schema(op_type, opsets[domain], domain)
+        allowed = {name for constraint in schema.type_constraints for name in constraint.allowed_type_strs}
+        fixed = op_type not in mixed and any(formal.type_str == "tensor(float)" for formal in schema.inputs)
+        if fixed or ("tensor(float)" in allowed and f"tensor({type_name})" not in allowed):
             found.add(op_type)
     return found
 
