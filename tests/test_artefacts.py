@@ -23,6 +23,17 @@ def test_a_type_that_is_refused_only_as_an_output_blames_no_node(run, rtx):
     assert CUT_NOTICE.format("row") in report.notices
 
 
+def test_half_of_a_rejected_quantize_pair_is_no_second_finding(run, rtx):
+    model = parse(
+        """g (float[2, 4] x) => (float[2, 4] y) {
+            q = QuantizeLinear(x, step, zero)  y = DequantizeLinear(q, step, zero)
+        }""",
+        step=np.float32(0.1),
+        zero=np.uint8(128),
+    )
+    assert [finding.cause.name for finding in run(model, backend="tensorrt-rtx").findings] == ["q"]
+
+
 def test_a_real_fault_beside_the_cut_is_still_found(run, rtx):
     model = parse("g (float[2, 4] x) => (int64[?] y) { at = NonZero(x)  y = Unique(at) }")
     assert [finding.cause.name for finding in run(model, backend="tensorrt-rtx").findings] == ["at", "y"]
@@ -62,6 +73,21 @@ BODIES = {
 def test_bodies_with_operators_kept_in_fp32_are_converted(run, body):
     model = parse(f"g (float[4] x, bool flag) => (float[4] y) {{ {BODIES[body]} }}", trips=np.int64(2))
     report = run(model, {"x": normal(4), "flag": np.array(True)}, fp16=True)
+    assert report.verdict == "agree", report.summary
+
+
+QUANTIZED = {
+    "pair": "q = QuantizeLinear(a, step, zero)  y = DequantizeLinear(q, step, zero)",
+    "dynamic": "q, found, shift = DynamicQuantizeLinear(a)  wide = Cast<to = 1>(q)  y = Mul(wide, found)",
+    "fused": """q = QuantizeLinear(a, step, zero)  p = QLinearMatMul(q, step, zero, q, step, zero, step, zero)
+        y = DequantizeLinear(p, step, zero)""",
+}
+
+
+@pytest.mark.parametrize("nodes", QUANTIZED)
+def test_quantized_models_of_an_old_opset_are_converted(run, nodes):
+    text = f"g (float[4, 4] x) => (float[4, 4] y) {{ a = Sin(x) {QUANTIZED[nodes]} }}"
+    report = run(parse(text, 13, step=np.float32(0.03), zero=np.int8(0)), fp16=True)
     assert report.verdict == "agree", report.summary
 
 

@@ -70,10 +70,19 @@ class Cutter:
         return Case(Graph(chosen, inputs, infos, weights, self.graph.header, declared), feeds, profile)
 
     def without(self, removed: Collection[Node], dynamic: bool = False) -> Case | None:
-        """The rest of the case, with recorded values in place of what the removed nodes computed."""
+        """The rest of the case, with recorded values in place of what the removed nodes computed.
+
+        Half of a Q/DQ pair takes the other half with it.
+        """
         gone = {*removed, *self.graph.descendants(self.recording.misfits)}
         for node in self.graph.nodes:
-            if any(self.graph.producer.get(name) in gone and not self.feedable(name) for name in node.inputs):
+            for name in node.inputs:
+                source = self.graph.producer.get(name)
+                if source in gone and (source.op_type in operators.QUANTIZERS or not self.feedable(name)):
+                    gone.add(node)
+        for node in self.graph.nodes:
+            users = self.graph.consumers.get(node.outputs[0]) if node.op_type in operators.QUANTIZERS else None
+            if users and gone.issuperset(users):
                 gone.add(node)
         rest = [node for node in self.graph.nodes if node not in gone and node.op_type != "Constant"]
         return self.cut(rest, dynamic=dynamic and self.has_dynamic_shapes, banned=gone) if rest else None
