@@ -120,7 +120,7 @@ class Locator:
     def _reduce(self, reducer: Reducer, cutter: Cutter) -> tuple[bool, float]:
         self.oracle.report("Reducing")
         finished, best = self._cut_down(reducer, cutter), reducer.best
-        if not finished or reducer.target.kind in ("parse_error", "timeout"):
+        if not finished or not reducer.matches(best) or reducer.target.kind in ("parse_error", "timeout"):
             return finished, 1.0
         if reducer.tries == 1 and len(principals(best.case.graph.nodes)) > 1:
             # A group can be an artefact of a fault that comes and goes: one that passed by luck without a member.

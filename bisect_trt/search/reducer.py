@@ -38,7 +38,7 @@ class Reducer:
         for attempt in range(self.tries if case else 0):
             assert case is not None
             probe = self.oracle.probe(case, self.target, again=attempt > 0)
-            if self.matches(probe, lifted):
+            if self.matches(probe, lifted) or self._follows_faint(probe):
                 return probe
             if not probe.passed:
                 break
@@ -48,6 +48,10 @@ class Reducer:
         if probe.failure is None or not self.target.same(probe.failure, lifted):
             return False
         return self.target.breaks or self.oracle.is_wrong(probe)
+
+    def _follows_faint(self, probe: Probe) -> bool:
+        """An error too faint to blame is still followed, since it can grow clear in a smaller case."""
+        return probe.failure is not None and self.target.same(probe.failure) and not self.matches(self.best)
 
     def attempt(self, case: Case | None) -> bool:
         probe = self.failing(case)
