@@ -112,6 +112,42 @@ def test_huge_elements_do_not_hide_an_error_in_the_rest():
     assert found.rate({"y": 2 * x + 1})["y"].kind == "mismatch"
 
 
+@pytest.mark.parametrize("level", [1.9998, 3.0])
+@pytest.mark.parametrize("node", ["LayerNormalization(x, ones)", "InstanceNormalization(x, ones, zeros)"])
+def test_normalising_a_constant_row_magnifies_rounding_and_is_no_fault(node, level):
+    x = np.round(normal(2, 7, 7) * 4)
+    x[:, :3] = level
+    weights = {"ones": np.ones(7, np.float32), "zeros": np.zeros(7, np.float32)}
+    found = comparison(f"g (float[2, 7, 7] x) => (float y) {{ y = {node} }}", {"x": x}, **weights)
+    # The mean of the constant rows is one step off, and the division by the root of epsilon magnifies that.
+    rounded = found.expected["y"].copy()
+    rounded[:, :3] += np.spacing(np.float32(level)) / np.sqrt(np.float32(1e-5))
+    assert worst(found.rate({"y": rounded})) <= 1
+    assert worst(found.rate({"y": found.expected["y"] * 1.01})) > 2
+
+
+@pytest.mark.parametrize("background", [0.0, 0.3, 200.0])
+def test_a_convolution_through_a_transform_leaves_dust_on_flat_regions(background):
+    x = np.full((1, 1, 32, 32), background, np.float32)
+    x[..., 12:20, 12:20] += np.round(normal(8, 8) * 50)
+    sobel = np.outer([1, 2, 1], [1, 0, -1]).astype(np.float32)
+    found = comparison("g (float[1, 1, 32, 32] x) => (float y) { y = Conv(x, w) }", {"x": x}, w=sobel[None, None])
+    spectra = [np.fft.rfft2(array, (32, 32)).astype(np.complex64) for array in (x, sobel)]
+    through_fft = np.fft.irfft2(spectra[0] * spectra[1].conj())[..., :30, :30].astype(np.float32)
+    assert np.count_nonzero(through_fft) > 4 * np.count_nonzero(np.abs(found.expected["y"]) > 1e-3)
+    assert worst(found.rate({"y": through_fft})) <= 1
+    assert worst(found.rate({"y": found.expected["y"] + 0.1})) > 2
+
+
+def test_an_error_too_faint_to_blame_is_given_up_in_few_builds(run):
+    nodes = " ".join(f"n{index + 1} = Neg(n{index})" for index in range(40))
+    model = parse(f"g (float[8] n0) => (float[8] n40) {{ {nodes} }}")
+    faint = [{"effect": "shift", "by": 1.2e-5, "nodes": ["n20", "n21"], "fused": True}]
+    report = run(model, {"n0": np.ones(8, np.float32)}, faint)
+    assert report.verdict == "inconclusive", report.summary
+    assert report.probes < 25
+
+
 def test_integers_are_compared_exactly():
     x = np.array([2**60, 7])
     found = comparison("g (int64[2] x) => (int64[2] y) { y = Identity(x) }", {"x": x})

@@ -96,7 +96,7 @@ class Envelope:
         ratio = max(_over(norm(gap), allowed_norm), _over(gap.max(initial=0), allowed_peak))
         if elementwise and self._unit and 0 < ratio < _ELEMENT_MARGIN and gap.size * _ELEMENT_SHARE > 1:
             # A few huge elements, such as a mask's, would otherwise hide any error in the rest.
-            own = gap / (_ELEMENT_MARGIN * (spread + self._unit * size + self._quantum))
+            own = gap / (_ELEMENT_MARGIN * (spread + self._unit * _with_zeros_filled(size, gap) + self._quantum))
             rank = int(own.size * (1 - _ELEMENT_SHARE))
             ratio = max(ratio, float(np.partition(own, rank)[rank]))
         excess = float((gap - floor * size).max(initial=0))
@@ -109,6 +109,14 @@ class Envelope:
             atol=float(min(allowed_peak, max(excess, 0) / 2) if ratio > 1 else allowed_peak),
             rtol=floor,
         )
+
+
+def _with_zeros_filled(size: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """A kernel that works on tiles leaks rounding into exact zeros, at the scale of their neighbours."""
+    zeros = size == 0
+    if zeros.all() or not gap[zeros].any():
+        return size
+    return np.where(zeros, np.median(size[~zeros]), size)
 
 
 def _over(value: float, limit: float) -> float:

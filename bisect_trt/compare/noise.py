@@ -61,6 +61,8 @@ class Noise(Hook):
         form = self._used(self._precision.operands(node, value.dtype))
         if node.op_type in operators.STEPS or node.op_type == "MaxPool":
             return self._before_step(node, slot, data, form, inputs)
+        if slot == 0 and node.op_type in operators.CANCELS:
+            return self._jitter(data, form.unit * _summing_gain(node, inputs, form), alike=False)
         if _is_exact(data, form) or (slot and data.size > _LARGEST_NOISY_WEIGHT and node.op_type in operators.PRODUCTS):
             return data
         return self._jitter(data, form.unit * (_summing_gain(node, inputs, form) if slot == 0 else 1))
@@ -110,11 +112,13 @@ class Noise(Hook):
     def _uniform(self, shape: tuple[int, ...]) -> np.ndarray:
         return np.asarray((self._random.random(shape, np.float32) * 2 - 1) * self._sign)
 
-    def _jitter(self, data: np.ndarray, unit: float) -> np.ndarray:
-        """Scale each element by a hash of its value. Like real rounding, that moves equal values alike."""
+    def _jitter(self, data: np.ndarray, unit: float, alike: bool = True) -> np.ndarray:
+        """Scale each element by a hash of its value. Like real rounding, that moves equal values `alike`."""
         first, second = (np.uint32(number | 1) for number in self._random.integers(2**31, 2**32, 2))
         with np.errstate(all="ignore"):
             bits = np.abs(data.reshape(-1)).astype(FLOAT32, copy=False).view(np.uint32)
+            if not alike:
+                bits += np.arange(bits.size, dtype=np.uint32) * second
             bits *= first
             bits ^= bits >> np.uint32(15)
             bits *= second

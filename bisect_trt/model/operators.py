@@ -45,6 +45,8 @@ SQUARES = _names(
     "GroupNormalization InstanceNormalization LayerNormalization LpNormalization MeanVarianceNormalization "
     "ReduceL2 RMSNormalization"
 )
+# Equal inputs cancel in them, but only up to the rounding of a mean, or of a Winograd or Fourier transform.
+CANCELS = SQUARES | _names("Conv ConvTranspose")
 # GPUs approximate them to an absolute error, not a relative one.
 APPROXIMATED = _names(
     "Acos Acosh Asin Asinh Atan Atanh Celu Cos Elu Erf Gelu GRU Log LogSoftmax LSTM Mish RNN Selu Sigmoid Sin Sinh "
