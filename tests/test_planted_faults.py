@@ -259,6 +259,13 @@ def test_quantize_pairs_stay_with_their_operator(run):
     assert report.findings[0].cause.name == "op"
 
 
+def test_a_misreading_that_makes_a_node_invalid_is_passed_over(run):
+    model = parse("g (float[4, 8] x) => (float[4, 8] y) { whole = Cast<to = 6>(x)  y = Cast<to = 1>(whole) }")
+    report = run(model, INPUTS, [{"effect": "shift", "nodes": ["y"]}])
+    assert_exact(report, report.findings[0], ["y"], "mismatch")
+    assert "as if" not in report.summary
+
+
 def test_the_kind_is_the_models_own_where_a_cut_goes_wrong_in_another_way(run):
     pair = {"nodes": ["n3", "n4"], "fused": True}
     report = run(

@@ -13,6 +13,8 @@ from .graph import Graph
 from .values import element_type, is_packed
 
 INLINE_LIMIT = 2**31 - 2**26
+# What ONNX's checker and inference raise. The last is for an element type that does not exist.
+INVALID_MODEL = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError)
 _SMALL_WEIGHT = 2**16
 
 
@@ -80,7 +82,7 @@ def is_consistent(graph: Graph) -> bool:
     """Whether ONNX's own inference accepts the graph's types and shapes, as the checker's full check demands."""
     try:
         onnx.shape_inference.infer_shapes(to_model(graph, large_weights=False), check_type=True, strict_mode=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except INVALID_MODEL:
         return False
     return True
 

@@ -22,6 +22,7 @@ from onnx import TensorProto, helper
 
 from ..errors import SetupError
 from ..model.graph import Graph, Node
+from ..model.save import INVALID_MODEL
 from ..model.values import BFLOAT16, FLOAT32, HALF_TYPES, Value, element_type, is_packed
 from ..text import printable
 from .child.install import install_hint
@@ -179,7 +180,7 @@ def _is_invalid(node: Node, graph: Graph, inputs: Sequence[Value | None]) -> boo
     try:
         onnx.checker.check_node(model.graph.node[0], context)
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+    except INVALID_MODEL:
         return True
     return False
 

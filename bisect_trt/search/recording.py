@@ -13,7 +13,7 @@ import onnx
 from ..model import operators
 from ..model.case import Case
 from ..model.graph import Node
-from ..model.save import to_model
+from ..model.save import INVALID_MODEL, to_model
 from ..model.spec import TensorSpec
 from ..model.values import FLOAT32, Value
 from ..runtime.kernels import RunFailed
@@ -100,7 +100,7 @@ class Recording(Hook):
     def inferred(self) -> dict[str, TensorSpec]:
         """What the model declares, or ONNX can infer, of each tensor."""
         model = to_model(self.graph, large_weights=False)
-        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        with contextlib.suppress(*INVALID_MODEL):
             model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         return {info.name: TensorSpec.of(info) for info in (*model.graph.value_info, *model.graph.output)}
 

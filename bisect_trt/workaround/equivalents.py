@@ -10,7 +10,7 @@ from onnx import helper, version_converter
 
 from ..model.graph import Graph, Node, nested_nodes
 from ..model.inline import expand_call
-from ..model.save import to_model, weights_of
+from ..model.save import INVALID_MODEL, to_model, weights_of
 from ..model.values import element_type
 from ..search.explain import with_attribute
 from ..search.recording import Recording
@@ -135,7 +135,7 @@ def to_opset(opset: int) -> Callable[[Graph, list[Node], Recording], Graph | Non
         model.opset_import.add(domain="held", version=1)
         try:
             model = version_converter.convert_version(model, opset)
-        except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        except (RuntimeError, version_converter.ConvertError, *INVALID_MODEL):
             return None
         for proto in model.graph.node:
             if proto.domain == "held":

@@ -12,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ...model.graph import nested_nodes, reads
+from ...model.save import INVALID_MODEL
 from ...results import Finding, NodeRef
 from ...text import counted, shape_text
 
@@ -138,7 +139,7 @@ def _types(model: onnx.ModelProto) -> dict[str, str]:
             if math.prod(tensor.dims) > _SMALL_WEIGHT:
                 tensor.ClearField("raw_data")
         # A repro is often a model that something rejects. The picture then does without the inner shapes.
-        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        with contextlib.suppress(*INVALID_MODEL):
             graph = onnx.shape_inference.infer_shapes(model).graph
             infos = [*graph.value_info, *graph.input, *graph.output]
     return {info.name: _type_text(info.type) for info in infos}
