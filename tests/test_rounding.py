@@ -139,6 +139,14 @@ def test_a_convolution_through_a_transform_leaves_dust_on_flat_regions(backgroun
     assert worst(found.rate({"y": found.expected["y"] + 0.1})) > 2
 
 
+def test_a_sigmoid_that_is_exact_where_the_reference_saturates_is_no_fault():
+    x = normal(20, 50, scale=6) - 14
+    found = comparison("g (float[20, 50] x) => (float y) { y = Sigmoid(x) }", {"x": x})
+    exact = (1 / (1 + np.exp(-x.astype(float)))).astype(np.float32)
+    assert worst(found.rate({"y": exact})) <= 1
+    assert worst(found.rate({"y": exact + 1e-3})) > 2
+
+
 def test_an_error_too_faint_to_blame_is_given_up_in_few_builds(run):
     nodes = " ".join(f"n{index + 1} = Neg(n{index})" for index in range(40))
     model = parse(f"g (float[8] n0) => (float[8] n40) {{ {nodes} }}")

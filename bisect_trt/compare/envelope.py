@@ -96,7 +96,9 @@ class Envelope:
         ratio = max(_over(norm(gap), allowed_norm), _over(gap.max(initial=0), allowed_peak))
         if elementwise and self._unit and 0 < ratio < _ELEMENT_MARGIN and gap.size * _ELEMENT_SHARE > 1:
             # A few huge elements, such as a mask's, would otherwise hide any error in the rest.
-            own = gap / (_ELEMENT_MARGIN * (spread + self._unit * _with_zeros_filled(size, gap) + self._quantum))
+            # An approximated function's error is absolute, so next to nothing is known of its smallest results.
+            dust = floor * min(size.max(), 1.0) + _ELEMENT_MARGIN * self._quantum
+            own = gap / (_ELEMENT_MARGIN * (spread + self._unit * _with_zeros_filled(size, gap)) + dust)
             rank = int(own.size * (1 - _ELEMENT_SHARE))
             ratio = max(ratio, float(np.partition(own, rank)[rank]))
         excess = float((gap - floor * size).max(initial=0))
