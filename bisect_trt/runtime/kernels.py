@@ -189,6 +189,9 @@ def _typed_model(node: Node, graph: Graph, inputs: Sequence[Value | None]) -> on
     """The node alone, on inputs of any shape and of the user's own types."""
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.proto.attribute)
     proto.input.extend("" if value is None else f"i{slot}" for slot, value in enumerate(inputs))
+    # Leaving out a last input means the same as naming it "", on which ONNX Runtime's DFT crashes.
+    while proto.input and not proto.input[-1]:
+        del proto.input[-1]
     proto.output.extend(name and f"o{slot}" for slot, name in enumerate(node.proto.output))
     opsets = {"": graph.opsets.get("", 17), node.domain: graph.opsets.get(node.domain, 1)}
     model = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
