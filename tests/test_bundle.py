@@ -250,3 +250,13 @@ def test_hostile_names_stay_text(command, planted, saved, tmp_path, name):
     assert not list(tmp_path.rglob("PWNED"))
     inner = zipfile.ZipFile(folder / "inputs.npz").namelist()
     assert all(re.fullmatch(r"[\w.-]+", item) for item in (*inner, *(file.name for file in folder.iterdir())))
+
+
+@pytest.mark.parametrize("effect", ["shift", "shape", "crash"])
+def test_a_fault_that_does_not_survive_anonymising_is_reported_as_unverified(run, effect):
+    model = parse("g (float[4, 8] x) => (float[?, 8] y) { secret = Neg(x)  y = Abs(secret) }")
+    report = run(model, None, [{"effect": effect, "nodes": ["secret"]}], anonymize=True)
+    (finding,) = report.findings
+    assert (finding.cause.name, finding.verified) == ("secret", False)
+    with zipfile.ZipFile(report.directory / finding.zip) as archive:
+        assert not any(b"secret" in archive.read(name) for name in archive.namelist())

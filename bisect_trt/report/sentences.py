@@ -102,7 +102,8 @@ def _wrongness(probe: Probe) -> str:
 
 
 def _measure(probe: Probe) -> str:
-    assert probe.comparison is not None and probe.failure is not None
+    if probe.comparison is None or probe.failure is None:
+        return ""  # An anonymised repro that has lost its fault has no measure.
     name = probe.worst_output
     found = probe.judgements[name]
     if probe.failure.kind == "shape":
