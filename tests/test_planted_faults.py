@@ -47,7 +47,10 @@ def test_one_node(run, seed, effect, kind):
     report = run(model, INPUTS, [{"effect": effect, "nodes": nodes}])
     (finding,) = report.findings
     assert_exact(report, finding, nodes, kind)
-    assert (report.probes, report.whole_model_builds) == (4, 2)
+    # Any nodes after a NaN take one more build to check.
+    blinded = any(row.status == "inherited" and row.local is None for row in report.rows)
+    assert effect == "nan" or not blinded
+    assert (report.probes, report.whole_model_builds) == (4 + blinded, 2)
     assert [row.name for row in report.rows if row.status == "cause"] == nodes
     assert not finding.hidden_by_marking
 
@@ -149,6 +152,18 @@ def test_the_same_fault_in_24_layers_is_one_finding(run, fault):
     assert report.probes < 55
 
 
+def test_a_nan_does_not_hide_the_faults_after_it(run):
+    faults = [{"effect": "nan", "ops": ["Add"]}, {"effect": "shift", "nodes": ["n7"]}]
+    found = [[node.name for node in (item.cause, *item.also)] for item in run(chain(10), None, faults).findings]
+    assert found == [["n0", "n3", "n6", "n9"], ["n7"]]
+
+
+def test_a_wrong_shape_that_fails_the_run_later_is_the_cause(run):
+    model = parse("g (float[N, 8] x) => (float[?, 8] y) { a = Neg(x) b = Abs(a) c = Sqrt(b) y = Add(c, x) }")
+    (finding,) = run(model, INPUTS, [{"effect": "shape", "nodes": ["b"], "dynamic": True}]).findings
+    assert (finding.kind, finding.cause.name, finding.symptom.name, finding.verified) == ("run_error", "b", "y", True)
+
+
 def test_a_hidden_fault_takes_a_logarithmic_number_of_builds(run):
     report = run(chain(1000), None, [{"effect": "shift", "nodes": ["n499", "n500"], "fused": True}])
     assert_exact(report, report.findings[0], ["n499", "n500"], "mismatch")
@@ -177,7 +192,7 @@ def test_the_machine_is_never_a_nodes_fault(run, effect):
 
 
 def test_a_backend_that_fails_on_anything_blames_no_node(run):
-    faults = [{"effect": "build_error", "ops": [op], "message": "bad install"} for op in ("Add", "Relu")]
+    faults = [{"effect": "build_error", "ops": [op], "message": "bad install"} for op in ("Add", "Relu", "Identity")]
     report = run(chain(6), None, faults)
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "bad install" in report.summary
@@ -264,6 +279,18 @@ def test_a_misreading_that_makes_a_node_invalid_is_passed_over(run):
     report = run(model, INPUTS, [{"effect": "shift", "nodes": ["y"]}])
     assert_exact(report, report.findings[0], ["y"], "mismatch")
     assert "as if" not in report.summary
+
+
+def test_a_misreading_that_omits_a_last_input_does_not_crash_the_reference(run):
+    model = parse("g (float[2, 8, 1] x) => (float[2, 8, 2] y) { y = DFT(x, , axis) }", 20, axis=np.int64(1))
+    report = run(model, None, [{"effect": "shift", "nodes": ["y"]}])
+    assert_exact(report, report.findings[0], ["y"], "mismatch")
+
+
+def test_the_operator_of_the_control_model_can_be_the_cause(run):
+    model = parse("g (float[4, 8] x) => (float[4, 8] y) { a = Neg(x)  b = Relu(a)  y = Sin(b) }")
+    report = run(model, INPUTS, [{"effect": "crash", "ops": ["Relu"]}])
+    assert_exact(report, report.findings[0], ["b"], "crash")
 
 
 def test_the_kind_is_the_models_own_where_a_cut_goes_wrong_in_another_way(run):

@@ -78,6 +78,19 @@ def test_ordinary_rounding_is_named_and_measured(run):
     assert "ordinary fp16 rounding (estimated at" in report.summary
 
 
+def test_a_nan_from_a_wrong_node_is_not_put_down_to_a_later_overflow(run):
+    """ONNX Runtime computes the square in fp32, so on this backend it never overflows."""
+    model = parse(
+        """g (float[8] x) => (float[8] y) {
+            first = Softsign(x)  large = Mul(first, gain)  square = Mul(large, large)  ratio = Div(square, square)
+            y = Softsign(ratio)
+        }""",
+        gain=np.float32(5000),
+    )
+    report = run(model, {"x": np.ones(8, np.float32)}, [{"effect": "nan", "ops": ["Softsign"]}], fp16=True)
+    assert [(finding.cause.name, finding.blame) for finding in report.findings] == [("first", "backend")]
+
+
 def test_a_wrong_node_in_fp16_is_still_the_backends_fault(run):
     report = run(*files("healthy_transformer"), [{"effect": "zero", "nodes": ["add_6"]}], fp16=True)
     assert [(finding.cause.name, finding.blame) for finding in report.findings] == [("add_6", "backend")]

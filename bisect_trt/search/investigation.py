@@ -174,7 +174,7 @@ class Investigation:
         if problem is not None:
             self._unplaced = None
             self.doubt = (
-                f"The backend fails in the same way on a model of one Relu, so no node is to blame: "
+                f"The backend fails in the same way on a model of one Relu or Identity, so no node is to blame: "
                 f"{printable(problem.splitlines()[0])} Run `bisect-trt doctor`, and check the model's opset."
             )
             return []
@@ -228,7 +228,8 @@ class Investigation:
                 removed += found
                 self._unplaced = None
         if known:
-            return [] if probe.failure is None or effects.account_for(known, probe.actual) else removed
+            masked = scan.blinded and any(hypothesis.blame == "backend" for hypothesis in known)
+            return removed if masked or (probe.failure and not effects.account_for(known, probe.actual)) else []
         if probe.failure is None:
             return self._look_past_magnified_rounding(cutter, probe, scan)
         if only_rounding(probe, scan):
@@ -239,9 +240,15 @@ class Investigation:
         return self._bisect(cutter, probe, near + [cutter.graph.neighbours(nodes) for nodes in near], unconfirmed)
 
     def _hypotheses(self, cutter: Cutter, effects: Effects, probe: Probe) -> Iterator[Hypothesis]:
+        """Lost range comes first, except after a wrong node, whose NaN or zeros would pass for its own."""
+        suspected = self._suspected(cutter)
         if probe.failure is not None and self.oracle.may_lose_range(effects.comparison):
-            yield from effects.range_hypotheses()
-        yield from self._suspected(cutter)
+            for hypothesis in effects.range_hypotheses():
+                start = hypothesis.nodes[0].position
+                earlier = [item for item in suspected if item.blame == "backend" and item.nodes[0].position < start]
+                suspected = [item for item in suspected if item not in earlier]
+                yield from (*earlier, hypothesis)
+        yield from suspected
 
     def _out_of_range(self, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
         fault = range_fault(self.oracle, cutter, effects, hypothesis, latent=whole.failure is None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ..compare.ranges import range_problem
 from ..model.graph import Node
@@ -174,7 +174,7 @@ class Locator:
                     if fault.failure.kind == "parse_error"
                     else self.oracle.probe(cutter.cut(members), fault.failure)
                 )
-                source = _misshaped(cutter, static, members)
+                source = _misshaped(cutter, static.outcome.shapes or self._shapes_when_run(cutter, fault), members)
                 if source is not None:
                     symptom = (static.failure and static.failure.rejected) or fault.cause
                     fault.cause, fault.shapes = source
@@ -189,6 +189,16 @@ class Locator:
         )
         if blame != "backend" and last and last[-1] is not fault.cause:
             fault.symptom = last[-1]
+
+    def _shapes_when_run(self, cutter: Cutter, fault: Fault) -> dict[str, list[int]]:
+        """The backend's shapes on the way to the node at which a run fails."""
+        assert fault.cause is not None
+        upstream = principals(fault.cut.graph.ancestors(fault.cause.inputs))
+        if not upstream or not fault.failure.needs_run:
+            return {}
+        case = cutter.cut(upstream, [name for node in upstream for name in node.outputs], fault.cut.dynamic)
+        outputs = self.oracle.probe(case, fault.failure).outcome.outputs
+        return {name: list(outputs[name].shape) for name in outputs}
 
     def _descend(self, reducer: Reducer) -> list[Fault]:
         """The faults inside a body or function of the best case, if it still fails when lifted out."""
@@ -254,7 +264,7 @@ def _hints(cutter: Cutter, probe: Probe) -> Iterator[list[Node]]:
     assert probe.failure is not None
     graph, rejected = cutter.graph, probe.failure.rejected
     for node in [rejected] if rejected else _named(probe, graph.nodes)[:_MOST_NAMED]:
-        source = _misshaped(cutter, probe, graph.ancestors(node.inputs))
+        source = _misshaped(cutter, probe.outcome.shapes, graph.ancestors(node.inputs))
         yield [node]
         if source is not None:
             yield graph.between(source[0], node)
@@ -271,12 +281,14 @@ def _named(probe: Probe, nodes: list[Node]) -> list[Node]:
     ]
 
 
-def _misshaped(cutter: Cutter, probe: Probe, nodes: list[Node]) -> tuple[Node, tuple[list[int], list[int]]] | None:
+def _misshaped(
+    cutter: Cutter, shapes: Mapping[str, list[int]], nodes: list[Node]
+) -> tuple[Node, tuple[list[int], list[int]]] | None:
     """The first node whose shape on the backend is not the reference's, with the two shapes."""
     recording = cutter.recording
     for node in nodes:
         for name in node.outputs:
-            got, wanted = probe.outcome.shapes.get(name), recording.values.shapes.get(name)
+            got, wanted = shapes.get(name), recording.values.shapes.get(name)
             if got is None or wanted is None or name in recording.guessed:
                 continue
             if len(got) != len(wanted) or any(size not in (-1, right) for size, right in zip(got, wanted, strict=True)):

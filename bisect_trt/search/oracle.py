@@ -112,11 +112,12 @@ class Oracle:
         """Go only as far as a failure `like` this one needs. `again` builds afresh, whatever is cached."""
         kind = like.kind if like else None
         job = Job(run=kind not in ("parse_error", "build_error"), parse_only=kind == "parse_error", cache=not again)
-        key = _digest(case, job) if case.size < _LARGEST_CACHED else None
+        judged = like is None or not like.breaks
+        key = _digest(case, job, judged) if case.size < _LARGEST_CACHED else None
         if key is not None and key in self._cache and not again:
             return self._cache[key]
         outcome = self.backend.run(case, self.settings, job)
-        probe = self.assess(case, outcome, judged=like is None or not like.breaks)
+        probe = self.assess(case, outcome, judged=judged)
         if key is not None and not again:
             self._cache[key] = probe
             if len(self._cache) > _MOST_CACHED or sum(p.case.size for p in self._cache.values()) > self.budget // 16:
@@ -151,14 +152,20 @@ class Oracle:
         return probe.failure is not None and not probe.failure.breaks and probe.ratio >= self.judge.blame_ratio
 
     def control(self, case: Case, failure: Failure) -> str | None:
-        """Why the backend fails even on one Relu in this model's opset, if it does. Then no node is to blame."""
-        infos = [tensor_info(name, FLOAT32, (1, 4)) for name in "xy"]
-        relu = Node(onnx.helper.make_node("Relu", ["x"], ["y"], "control"))
-        graph = Graph([relu], infos[:1], infos[1:], {}, case.graph.header)
-        if "" not in graph.opsets:
+        """Why the backend fails even on trivial models in this one's opset, if it does. Then no node is to blame."""
+        if "" not in case.graph.opsets:
             return None
-        probe = self.probe(Case(graph, {"x": np.ones((1, 4), FLOAT32)}), failure)
-        return probe.failure.message if probe.failure and failure.same(probe.failure) else None
+        infos = [tensor_info(name, FLOAT32, (1, 4)) for name in "xy"]
+        message = None
+        # One operator could be the very one at fault.
+        for op_type in ("Relu", "Identity"):
+            node = Node(onnx.helper.make_node(op_type, ["x"], ["y"], "control"))
+            graph = Graph([node], infos[:1], infos[1:], {}, case.graph.header)
+            found = self.probe(Case(graph, {"x": np.ones((1, 4), FLOAT32)}), failure).failure
+            if found is None or not failure.same(found):
+                return None
+            message = found.message
+        return message
 
     def _rejected(self, case: Case, outcome: Outcome) -> Node | None:
         """The parser's count of nodes may be of a body, or of a converted graph, so a name is trusted first."""
@@ -171,9 +178,9 @@ class Oracle:
         return nodes[outcome.node] if 0 <= outcome.node < len(nodes) else None
 
 
-def _digest(case: Case, job: Job) -> bytes:
+def _digest(case: Case, job: Job, judged: bool) -> bytes:
     graph = case.graph
-    digest = hashlib.sha256(repr((job, case.profile, graph.opsets)).encode())
+    digest = hashlib.sha256(repr((job, judged, case.profile, graph.opsets)).encode())
     messages: list[onnx.NodeProto | onnx.ValueInfoProto] = [node.proto for node in graph.nodes]
     for message in [*messages, *graph.inputs, *graph.outputs]:
         digest.update(message.SerializeToString() + b"\0")

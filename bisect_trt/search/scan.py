@@ -55,13 +55,15 @@ class Suspect:
 class Scan:
     """`local` has what each suspect should have given on the backend's own inputs, and `marked` what it gave.
 
-    `marked` also has the model's outputs. `complete` says that no node was left out for a failed build.
+    `marked` also has the model's outputs. `complete` says that no node was left out for a failed build, and
+    `blinded` that some could not be checked, because the backend's inputs to them were already too wrong.
     """
 
     def __init__(self, oracle: Oracle, cutter: Cutter, rows: Mapping[Node, Row]) -> None:
         self.suspects: list[Suspect] = []
         self.cleared: set[Node] = set()
         self.complete = True
+        self.blinded = False
         self.local = Store(oracle.scratch, oracle.budget // 32)
         self.marked = Store(oracle.scratch, oracle.budget // 32)
         self._oracle = oracle
@@ -166,6 +168,7 @@ class Scan:
                 suspect, local = self._judge(node, group, comparison, actual)
             except CannotRun:
                 pass  # The backend's inputs to this node are already too wrong to compute with.
+        self.blinded |= local is None
         if suspect is None and local is not None:
             self.cleared.update(group)
         self._fill_row(node, group, arrays, suspect, local)
