@@ -35,7 +35,7 @@ def range_fault(oracle: Oracle, cutter: Cutter, effects: Effects, hypothesis: Hy
         cut = cutter.cut(nodes)
         for case in _variants(oracle, cut, latent):
             probe = oracle.probe(case)
-            if oracle.is_wrong(probe) and (nodes is path or not _wrong_in_range(oracle, cutter, nodes)):
+            if oracle.is_wrong(probe) and (nodes is path or not _wrong_without_cause(oracle, cutter, nodes)):
                 fault = Fault(probe, cut, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
                 fault.twins = [[node] for node in hypothesis.nodes[1:]]
                 # Like nodes that lose a few tiny values are everywhere, and most of them are harmless.
@@ -49,14 +49,16 @@ def range_fault(oracle: Oracle, cutter: Cutter, effects: Effects, hypothesis: Hy
     return None
 
 
-def _wrong_in_range(oracle: Oracle, cutter: Cutter, nodes: list[Node]) -> bool:
-    """Whether those of the nodes whose values all fit are wrong too. Then the group's failure proves nothing."""
-
-    def fits(name: str) -> bool:
-        return leaves_range(cutter.recording.lookup(name), oracle.judge.precision) is None
-
-    sound = [node for node in nodes[1:] if all(map(fits, (*node.inputs, *node.outputs)))]
-    return bool(sound) and oracle.is_wrong(oracle.probe(cutter.cut(sound)))
+def _wrong_without_cause(oracle: Oracle, cutter: Cutter, nodes: list[Node]) -> bool:
+    """Whether a group is also wrong without its first node and those that read the values out of range."""
+    cause, lost = nodes[0], set[str]()
+    others = []
+    for node in nodes:
+        if node is cause or not lost.isdisjoint(node.inputs):
+            lost.update(n for n in node.outputs if leaves_range(cutter.recording.lookup(n), oracle.judge.precision))
+        else:
+            others.append(node)
+    return bool(others) and oracle.is_wrong(oracle.probe(cutter.cut(others)))
 
 
 def _variants(oracle: Oracle, cut: Case, latent: bool) -> Iterator[Case]:
