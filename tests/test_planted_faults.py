@@ -158,9 +158,10 @@ def test_a_nan_does_not_hide_the_faults_after_it(run):
     assert found == [["n0", "n3", "n6", "n9"], ["n7"]]
 
 
-def test_a_wrong_shape_that_fails_the_run_later_is_the_cause(run):
-    model = parse("g (float[N, 8] x) => (float[?, 8] y) { a = Neg(x) b = Abs(a) c = Sqrt(b) y = Add(c, x) }")
-    (finding,) = run(model, INPUTS, [{"effect": "shape", "nodes": ["b"], "dynamic": True}]).findings
+@pytest.mark.parametrize("nodes", [["b"], ["a", "b"]])
+def test_a_wrong_shape_that_fails_the_run_later_is_the_cause(run, nodes):
+    model = parse("g (float[N, 8] x) => (float[?, 8] y) { a = Neg(x) b = Abs(a) y = Add(b, x) }")
+    (finding,) = run(model, INPUTS, [{"effect": "shape", "nodes": nodes, "fused": True, "dynamic": True}]).findings
     assert (finding.kind, finding.cause.name, finding.symptom.name, finding.verified) == ("run_error", "b", "y", True)
 
 

@@ -26,6 +26,8 @@ _MOST_TWIN_PROBES = 64
 _MOST_TWIN_MISSES = 2
 _MOST_NAMED = 4
 
+Misshape = tuple[Node, tuple[list[int], list[int]]]
+
 
 class Locator:
     """`active` is the reduction under way, which is all there is to report if time runs out."""
@@ -174,7 +176,7 @@ class Locator:
                     if fault.failure.kind == "parse_error"
                     else self.oracle.probe(cutter.cut(members), fault.failure)
                 )
-                source = _misshaped(cutter, static.outcome.shapes or self._shapes_when_run(cutter, fault), members)
+                source = _misshaped(cutter, static.outcome.shapes, members) or self._misshaped_when_run(cutter, fault)
                 if source is not None:
                     symptom = (static.failure and static.failure.rejected) or fault.cause
                     fault.cause, fault.shapes = source
@@ -190,15 +192,17 @@ class Locator:
         if blame != "backend" and last and last[-1] is not fault.cause:
             fault.symptom = last[-1]
 
-    def _shapes_when_run(self, cutter: Cutter, fault: Fault) -> dict[str, list[int]]:
-        """The backend's shapes on the way to the node at which a run fails."""
+    def _misshaped_when_run(self, cutter: Cutter, fault: Fault) -> Misshape | None:
+        """Run the nodes before the one at which a run fails: all marked, and then unmarked, in case that hides it."""
         assert fault.cause is not None
-        upstream = principals(fault.cut.graph.ancestors(fault.cause.inputs))
-        if not upstream or not fault.failure.needs_run:
-            return {}
-        case = cutter.cut(upstream, [name for node in upstream for name in node.outputs], fault.cut.dynamic)
-        outputs = self.oracle.probe(case, fault.failure).outcome.outputs
-        return {name: list(outputs[name].shape) for name in outputs}
+        upstream = fault.cut.graph.ancestors(fault.cause.inputs)
+        every = [name for node in principals(upstream) for name in node.outputs]
+        for marked in (every, None) if upstream and fault.failure.needs_run else ():
+            outputs = self.oracle.probe(cutter.cut(upstream, marked, fault.cut.dynamic), fault.failure).outcome.outputs
+            found = _misshaped(cutter, {name: list(outputs[name].shape) for name in outputs}, upstream)
+            if found is not None:
+                return found
+        return None
 
     def _descend(self, reducer: Reducer) -> list[Fault]:
         """The faults inside a body or function of the best case, if it still fails when lifted out."""
@@ -281,9 +285,7 @@ def _named(probe: Probe, nodes: list[Node]) -> list[Node]:
     ]
 
 
-def _misshaped(
-    cutter: Cutter, shapes: Mapping[str, list[int]], nodes: list[Node]
-) -> tuple[Node, tuple[list[int], list[int]]] | None:
+def _misshaped(cutter: Cutter, shapes: Mapping[str, list[int]], nodes: list[Node]) -> Misshape | None:
     """The first node whose shape on the backend is not the reference's, with the two shapes."""
     recording = cutter.recording
     for node in nodes:
