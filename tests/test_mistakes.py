@@ -132,6 +132,7 @@ MAP = RIGHT["map"]
     [
         ({name: np.zeros_like(array) for name, array in RIGHT.items()}, "unwritten_output", "all zeros"),
         ({"boxes": np.zeros((1, 12), np.float32)}, "unwritten_output", "if 'boxes' was never"),
+        ({"map": (MAP - MAP.mean()) * 0}, "unwritten_output", "all zeros"),
         ({"map": np.frombuffer(b"\xcd" * MAP.nbytes, np.float32)}, "unwritten_output", "0xCD"),
         ({"map": memcpy(MAP.ravel()[:100], MAP)}, "unwritten_output", "first 100 of the 400"),
         ({"boxes": memcpy(X, RIGHT["boxes"])}, "unwritten_output", "holds the input 'x'"),

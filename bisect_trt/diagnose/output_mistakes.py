@@ -61,8 +61,7 @@ def is_blank(array: np.ndarray) -> bool:
     """Whether the array is as an allocator or memset left it."""
     if not is_numeric(array):
         return False
-    data = bytes_of(array)
-    return not data.any() or (array.itemsize > 1 and array.size >= FEWEST_VALUES and is_constant(data))
+    return not array.any() or (array.itemsize > 1 and array.size >= FEWEST_VALUES and is_constant(bytes_of(array)))
 
 
 def _exact_casts(got: np.ndarray) -> Iterator[np.ndarray]:
