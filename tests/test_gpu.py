@@ -84,6 +84,23 @@ def test_awkward_tensors_agree(tmp_path):
     assert {row.status for row in report.rows} == {"ok"}
 
 
+def test_flat_regions_and_saturation_agree(tmp_path):
+    model = parse(
+        """g (float[1, 1, 30, 30] x)
+            => (float[1, 1, 28, 28] edges, float[1, 1, 30, 30] rows, float[1, 1, 30, 30] mask) {
+            edges = Conv(x, sobel)  rows = LayerNormalization(x, ones)  low = Mul(x, gain)  mask = Sigmoid(low)
+        }""",
+        sobel=np.outer([1, 2, 1], [1, 0, -1]).astype(np.float32)[None, None],
+        ones=np.ones(30, np.float32),
+        gain=np.float32(-70),
+    )
+    x = np.full((1, 1, 30, 30), 0.3, np.float32)
+    x[..., 10:20, 10:20] = normal(10, 10, scale=0.2)
+    report = run(model, {"x": x}, tmp_path, tf32=False, reference="cpu")
+    assert report.verdict == "agree", report.summary
+    assert {row.status for row in report.rows} == {"ok"}
+
+
 def test_quantized_model_with_a_profile_agrees(tmp_path):
     model = parse(
         """g (float[N, 32, 8, 8] x) => (float[N, 32, 8, 8] y) {
