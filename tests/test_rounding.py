@@ -15,7 +15,7 @@ from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
 from bisect_trt.runtime import kernels
 from bisect_trt.runtime.kernels import Kernels
-from bisect_trt.runtime.reference import Reference
+from bisect_trt.runtime.reference import Hook, Reference
 from bisect_trt.search import investigation
 from bisect_trt.search.lost_range import with_half_ends
 
@@ -158,6 +158,23 @@ def test_a_sigmoid_that_is_exact_where_the_reference_saturates_is_no_fault():
     exact = (1 / (1 + np.exp(-x.astype(float)))).astype(np.float32)
     assert worst(found.rate({"y": exact})) <= 1
     assert worst(found.rate({"y": exact + 1e-3})) > 2
+
+
+@pytest.mark.parametrize("half", [None, FP16], ids=["tf32", "fp16"])
+def test_truncating_to_tf32_adds_up_over_layers_and_is_no_fault(half):
+    """Some kernels drop the operands' low bits. That shrinks every product, and no mean takes it out again."""
+
+    class Truncation(Hook):
+        def before(self, node, inputs):
+            if node.op_type != "MatMul":
+                return inputs
+            return [value._replace(data=(value.data.view(np.uint32) & 0xFFFFE000).view(np.float32)) for value in inputs]
+
+    layers = " ".join(f"t{index + 1} = MatMul(t{index}, w{index})" for index in range(60))
+    weights = {f"w{index}": np.abs(normal(64, 64, seed=index)) / 51 for index in range(60)}
+    text = f"g (float[256, 64] t0) => (float y) {{ {layers} y = ReduceMean<axes = [0]>(t60) }}"
+    found = comparison(text, {"t0": np.abs(normal(256, 64))}, Precision(True, half), **weights)
+    assert worst(found.rate(found.rerun(Truncation()))) <= 0.6
 
 
 def test_an_error_too_faint_to_blame_is_given_up_in_few_builds(run):

@@ -17,6 +17,9 @@ from .formats import BF16, FP16, FP32, TF32, Format, Precision
 # Noise on the activations gives a product the same order of error, at no cost in memory.
 _LARGEST_NOISY_WEIGHT = 2**20
 _MOST_NOISE = 0.1
+# Some TF32 kernels truncate both operands, which shrinks every product by about this much. Unlike the error of
+# rounding to nearest, that adds up from layer to layer, and does not average out.
+_TRUNCATION = 1.5 * TF32.unit
 
 
 class Noise(Hook):
@@ -61,11 +64,14 @@ class Noise(Hook):
         form = self._used(self._precision.operands(node, value.dtype))
         if node.op_type in operators.STEPS or node.op_type == "MaxPool":
             return self._before_step(node, slot, data, form, inputs)
-        if slot == 0 and node.op_type in operators.CANCELS:
-            return self._jitter(data, form.unit * _summing_gain(node, inputs, form), alike=False)
-        if _is_exact(data, form) or (slot and data.size > _LARGEST_NOISY_WEIGHT and node.op_type in operators.PRODUCTS):
+        product, cancels = node.op_type in operators.PRODUCTS, node.op_type in operators.CANCELS
+        if slot:
+            spared = _is_exact(data, form) or (product and data.size > _LARGEST_NOISY_WEIGHT)
+            return data if spared else self._jitter(data, form.unit)
+        if _is_exact(data, form) and not cancels:
             return data
-        return self._jitter(data, form.unit * (_summing_gain(node, inputs, form) if slot == 0 else 1))
+        bias = _TRUNCATION if product and self._precision.tf32 and value.dtype == FLOAT32 else 0
+        return self._jitter(data, form.unit * _summing_gain(node, inputs, form), not cancels, bias)
 
     def _before_step(
         self, node: Node, slot: int, data: np.ndarray, form: Format, inputs: list[Value | None]
@@ -112,7 +118,7 @@ class Noise(Hook):
     def _uniform(self, shape: tuple[int, ...]) -> np.ndarray:
         return np.asarray((self._random.random(shape, np.float32) * 2 - 1) * self._sign)
 
-    def _jitter(self, data: np.ndarray, unit: float, alike: bool = True) -> np.ndarray:
+    def _jitter(self, data: np.ndarray, unit: float, alike: bool = True, bias: float = 0) -> np.ndarray:
         """Scale each element by a hash of its value. Like real rounding, that moves equal values `alike`."""
         first, second = (np.uint32(number | 1) for number in self._random.integers(2**31, 2**32, 2))
         with np.errstate(all="ignore"):
@@ -124,7 +130,7 @@ class Noise(Hook):
             bits *= second
             factor = bits.view(np.int32).astype(FLOAT32)
             factor *= self._sign * min(GAIN * unit, _MOST_NOISE) * 2.0**-31
-            factor += 1
+            factor += 1 + self._sign * bias
             return np.asarray(data * factor.reshape(data.shape))
 
 
