@@ -101,6 +101,20 @@ def test_flat_regions_and_saturation_agree(tmp_path):
     assert {row.status for row in report.rows} == {"ok"}
 
 
+def test_shapes_that_depend_on_the_data_agree(tmp_path):
+    model = parse(
+        """g (float[1, 6, 4] boxes, float[1, 1, 6] scores) => (int64[?, 3] kept, int64[3, ?] high) {
+            kept = NonMaxSuppression(boxes, scores, most, overlap)  above = Relu(scores)  high = NonZero(above)
+        }""",
+        most=np.array([4]),
+        overlap=np.array([0.5], np.float32),
+    )
+    corners = np.array([0, 0.1, 3, 3.1, 6, 9], np.float32)[None, :, None] + np.array([0, 0, 1, 1], np.float32)
+    scores = np.array([[[0.9, 0.8, 0.7, 0.6, 0.5, -0.4]]], np.float32)
+    report = run(model, {"boxes": corners, "scores": scores}, tmp_path)
+    assert report.verdict == "agree", report.summary
+
+
 def test_quantized_model_with_a_profile_agrees(tmp_path):
     model = parse(
         """g (float[N, 32, 8, 8] x) => (float[N, 32, 8, 8] y) {
