@@ -101,7 +101,8 @@ def test_flat_regions_and_saturation_agree(tmp_path):
     assert {row.status for row in report.rows} == {"ok"}
 
 
-def test_shapes_that_depend_on_the_data_agree(tmp_path):
+def test_shapes_that_depend_on_the_data_are_compared(tmp_path):
+    """With no score threshold, TensorRT takes 0 and drops the last box, which ONNX Runtime keeps."""
     model = parse(
         """g (float[1, 6, 4] boxes, float[1, 1, 6] scores) => (int64[?, 3] kept, int64[3, ?] high) {
             kept = NonMaxSuppression(boxes, scores, most, overlap)  above = Relu(scores)  high = NonZero(above)
@@ -112,7 +113,9 @@ def test_shapes_that_depend_on_the_data_agree(tmp_path):
     corners = np.array([0, 0.1, 3, 3.1, 6, 9], np.float32)[None, :, None] + np.array([0, 0, 1, 1], np.float32)
     scores = np.array([[[0.9, 0.8, 0.7, 0.6, 0.5, -0.4]]], np.float32)
     report = run(model, {"boxes": corners, "scores": scores}, tmp_path)
-    assert report.verdict == "agree", report.summary
+    assert [(found.cause.name, found.kind, found.verified) for found in report.findings] == [("kept", "shape", True)]
+    assert report.summary.endswith("3x3 instead of 4x3.")
+    assert [row.status for row in report.rows] == ["cause", "ok", "ok"]
 
 
 def test_quantized_model_with_a_profile_agrees(tmp_path):
