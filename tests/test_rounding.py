@@ -25,7 +25,7 @@ STRICT = [{"strict": True}]
 
 def comparison(text, feeds, precision=None, **weights):
     judge = Judge(Reference("cpu", Clock()), precision or Precision())
-    return judge.compare(Case(Graph.of_model(parse(text, **weights)), feeds))
+    return judge.compare(Case(Graph.of_model(parse(text, domains=["com.microsoft"], **weights)), feeds))
 
 
 def test_overflow_is_the_models_fault_and_casts_repair_it(run):
@@ -160,17 +160,18 @@ def test_a_sigmoid_that_is_exact_where_the_reference_saturates_is_no_fault():
     assert worst(found.rate({"y": exact + 1e-3})) > 2
 
 
+@pytest.mark.parametrize("product", ["MatMul", "com.microsoft.FusedMatMul"])
 @pytest.mark.parametrize("half", [None, FP16], ids=["tf32", "fp16"])
-def test_truncating_to_tf32_adds_up_over_layers_and_is_no_fault(half):
+def test_truncating_to_tf32_adds_up_over_layers_and_is_no_fault(half, product):
     """Some kernels drop the operands' low bits. That shrinks every product, and no mean takes it out again."""
 
     class Truncation(Hook):
         def before(self, node, inputs):
-            if node.op_type != "MatMul":
+            if "MatMul" not in node.op_type:
                 return inputs
             return [value._replace(data=(value.data.view(np.uint32) & 0xFFFFE000).view(np.float32)) for value in inputs]
 
-    layers = " ".join(f"t{index + 1} = MatMul(t{index}, w{index})" for index in range(60))
+    layers = " ".join(f"t{index + 1} = {product}(t{index}, w{index})" for index in range(60))
     weights = {f"w{index}": np.abs(normal(64, 64, seed=index)) / 51 for index in range(60)}
     text = f"g (float[256, 64] t0) => (float y) {{ {layers} y = ReduceMean<axes = [0]>(t60) }}"
     found = comparison(text, {"t0": np.abs(normal(256, 64))}, Precision(True, half), **weights)

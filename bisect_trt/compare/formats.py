@@ -8,7 +8,7 @@ import numpy as np
 
 from ..model.graph import Node
 from ..model.operators import PRODUCTS
-from ..model.values import BFLOAT16, FLOAT16
+from ..model.values import BFLOAT16, FLOAT16, HALF_TYPES
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Precision:
 
     def operands(self, node: Node, dtype: np.dtype) -> Format:
         storage = self.storage(dtype)
+        return TF32 if storage is FP32 and self.may_use_tf32(node, dtype) else storage
+
+    def may_use_tf32(self, node: Node, dtype: np.dtype) -> bool:
+        """True beside `half` too, since a build picks the format of each layer by its speed."""
         # Fused operators of other domains are mostly built around matrix products too.
-        multiplies = node.op_type in PRODUCTS or bool(node.domain)
-        return TF32 if storage is FP32 and self.tf32 and multiplies else storage
+        return self.tf32 and dtype not in HALF_TYPES and (node.op_type in PRODUCTS or bool(node.domain))

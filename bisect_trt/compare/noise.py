@@ -70,7 +70,7 @@ class Noise(Hook):
             return data if spared else self._jitter(data, form.unit)
         if _is_exact(data, form) and not cancels:
             return data
-        bias = _TRUNCATION if product and self._precision.tf32 and value.dtype == FLOAT32 else 0
+        bias = _TRUNCATION if self._precision.may_use_tf32(node, value.dtype) else 0
         return self._jitter(data, form.unit * _summing_gain(node, inputs, form), not cancels, bias)
 
     def _before_step(
