@@ -132,8 +132,8 @@ def _require_tensors(specs: Sequence[TensorSpec], role: Role) -> None:
     others = [spec.name for spec in specs if spec.dtype is None]
     if others:
         raise InputError(
-            f"The model's {role} {listing(others)} is a sequence, map, optional or untyped value, and only tensors are "
-            f"supported. Export the model with plain tensors as its {role}s."
+            f"Only tensors are supported, but the model has a sequence, map, optional or untyped value for the {role}"
+            f"{'s' * (len(others) > 1)} {listing(others)}. Export the model with plain tensors as its {role}s."
         )
 
 

@@ -24,13 +24,18 @@ def steps_passed(outcome: Outcome) -> int:
     return 3 if outcome.status == "ran" else _ERRORS.get(outcome.status, _STAGES.get(outcome.stage, 2))
 
 
+def fails_sooner(outcome: Outcome, passed: int) -> bool:
+    """Whether a cut stopped at a step that a larger case with the same nodes has `passed`."""
+    return steps_passed(outcome) < passed
+
+
 def is_artefact(oracle: Oracle, fault: Fault, model: Graph, rest: Graph, passed: int) -> bool:
     """Whether a breakdown of the `rest` of a model comes from taking the other nodes out.
 
     It does if these nodes have `passed` that step before, or if it needs one of the new inputs or outputs, whose
     types a backend may allow only inside a graph.
     """
-    if steps_passed(fault.probe.outcome) < passed:
+    if fails_sooner(fault.probe.outcome, passed):
         return True
     new = {info.name for info in (*rest.inputs, *rest.outputs)} - {i.name for i in (*model.inputs, *model.outputs)}
     closed = _closed(fault.cut, new)

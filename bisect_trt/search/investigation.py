@@ -8,7 +8,7 @@ from ..model.graph import Node
 from ..runtime.backend import Job, Ticket
 from ..runtime.outcome import BREAKDOWNS
 from ..text import counted, error_text, listing, printable, quoted
-from .artefacts import is_artefact, steps_passed
+from .artefacts import fails_sooner, is_artefact, steps_passed
 from .cutter import Cutter
 from .effects import Effects, Hypothesis, suspect_hypotheses
 from .explain import sides_with_backend
@@ -95,7 +95,7 @@ class Investigation:
         probe = reducer.best if reducer else self._unplaced
         if probe is None or probe.failure is None:
             return
-        if probe.failure.breaks and steps_passed(probe.outcome) < self._steps_passed:
+        if probe.failure.breaks and fails_sooner(probe.outcome, self._steps_passed):
             return
         if probe.failure.breaks or self.oracle.is_wrong(probe):
             members = principals(probe.case.graph.nodes)

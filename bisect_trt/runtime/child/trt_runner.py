@@ -209,7 +209,7 @@ class TrtRunner:
                 values = [int(value) for value in _narrowed(array, _TYPE_NAMES[tensor.dtype.name]).reshape(-1)]
                 chosen.append(given.get(tensor.name, [values] * 3))
                 profile.set_shape_input(tensor.name, *chosen[-1])
-            elif -1 in tuple(tensor.shape) or array.size > 1:
+            elif -1 in tuple(tensor.shape) or array.size > 1:  # A static scalar or empty tensor has nothing to bound.
                 chosen.append(given.get(tensor.name, [array.shape] * 3))
                 profile.set_shape(tensor.name, *chosen[-1])
         # Static inputs need one too: without it, TensorRT 8.6 cannot run NonZero or NonMaxSuppression.
