@@ -15,6 +15,7 @@ from .options import Options, PathLike, check_options
 from .report.folder import claim_folder
 from .results import Report
 from .runtime.child.machine import DISK_FULL
+from .supervisor import NEW_FOLDER, scratch_folder
 from .text import quoted
 
 if TYPE_CHECKING:
@@ -49,9 +50,10 @@ def bisect(
         else inputs
     )
     directory, made = claim_folder(None if output is None else Path(output))
+    NEW_FOLDER.write(str(directory) if made else "")
     try:
-        with tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True) as scratch:
-            run = Run(options, directory, Path(scratch), clock, progress or (lambda phase, builds: None))
+        with scratch_folder() as scratch:
+            run = Run(options, directory, scratch, clock, progress or (lambda phase, builds: None))
             with contextlib.closing(run):
                 return run.execute(Path(model), sources)
     except MemoryError as error:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import io
 import logging
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +16,7 @@ from .options import Options
 from .report.folder import DEFAULT_NAME, load_report, report_json
 from .report.terminal import make_console, print_report, progress_line
 from .settings import BACKENDS
+from .supervisor import interrupt_on_signals, supervise
 from .text import printable
 from .version import VERSION
 
@@ -31,15 +30,24 @@ exit status: 0 the two agree, 1 a fault was found, 2 bad usage or input,
 3 nothing could be concluded"""
 
 
+def program() -> int:
+    """The command, in a process of its own."""
+    try:
+        return supervise(main)
+    except SetupError as error:
+        console = make_console(stderr=True)
+        if console.is_interactive:  # The progress line was left as it stood.
+            console.line()
+            console.show_cursor()
+        return _fail(str(error), error.exit_status)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
-        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
-            if signal.getsignal(number) is signal.SIG_DFL:  # nohup's choice to ignore one stands.
-                signal.signal(number, signal.default_int_handler)
+    interrupt_on_signals()
     if os.environ.get("BISECT_TRT_DEBUG"):
         logging.getLogger("bisect_trt").addHandler(logging.StreamHandler())
         logging.getLogger("bisect_trt").setLevel(logging.DEBUG)

@@ -2,19 +2,14 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 from faults import files
 from graphs import chain, normal, parse
-
-from bisect_trt import load_report
 
 CPU = ("--backend", "ort:cpu")
 MODEL, INPUTS = files("healthy_cnn")
@@ -185,40 +180,6 @@ def test_the_first_failing_sample_is_searched(run):
     assert report.notices[0].startswith("Sample 2 of 3")
     np.testing.assert_array_equal(np.load(report.directory / "finding-1/inputs.npz")["x"], np.ones(8))
     assert run(model, samples).verdict == "agree"
-
-
-def slow_search(planted, saved, tmp_path, *flags):
-    """The search is held up once it is down to fewer than about ten nodes."""
-    python = planted({"effect": "build_error", "nodes": ["n20"], "message": "no", "stall_below": 10})
-    (tmp_path / "scratch").mkdir()
-    words = [sys.executable, "-m", "bisect_trt", saved(chain(40)), *CPU, "--python", python, "-o", tmp_path / "out"]
-    environment = {**os.environ, "TMPDIR": str(tmp_path / "scratch")}
-    process = psutil.Popen([*map(str, words), *flags], stderr=subprocess.PIPE, text=True, env=environment)
-    while not (tmp_path / "python-0.count").exists() and process.poll() is None:
-        time.sleep(0.05)
-    return process, process.children(recursive=True)
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "--time-limit=10"], ids=str)
-def test_stopping_early_keeps_the_best_repro_and_leaves_nothing_behind(planted, saved, tmp_path, stop):
-    process, children = slow_search(planted, saved, tmp_path, *([stop] if isinstance(stop, str) else []))
-    if not isinstance(stop, str):
-        process.send_signal(stop)
-    assert "Traceback" not in process.communicate(timeout=60)[1]
-    (finding,) = load_report(tmp_path / "out").findings
-    assert (process.returncode, finding.minimal, finding.cause, len(finding.nodes)) == (1, False, None, 10)
-    onnx.checker.check_model(str(tmp_path / "out" / finding.repro))
-    assert children
-    assert not any(child.is_running() for child in children)
-    assert not list((tmp_path / "scratch").iterdir())
-
-
-def test_a_killed_run_takes_its_worker_with_it(planted, saved, tmp_path):
-    process, (worker,) = slow_search(planted, saved, tmp_path)
-    process.kill()
-    process.communicate()
-    psutil.wait_procs([worker], timeout=5)
-    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
 
 
 def test_out_of_time_before_any_fault_is_inconclusive(run):

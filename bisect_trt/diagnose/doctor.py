@@ -23,6 +23,7 @@ from ..runtime.backend import Backend, Job
 from ..runtime.child.install import install_hint
 from ..runtime.reference import Reference
 from ..settings import BACKENDS, Settings
+from ..supervisor import scratch_folder
 from ..text import printable
 from ..version import VERSION
 
@@ -47,7 +48,7 @@ def examine(python: str | None) -> Checkup:
     except SetupError as error:
         checkup.runtimes["reference"] = "not installed"
         checkup.problems.append(str(error))
-    with tempfile.TemporaryDirectory(prefix="bisect-trt-") as scratch, contextlib.ExitStack() as stack:
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         backends = {
             name: stack.enter_context(
                 contextlib.closing(Backend(name, Path(tempfile.mkdtemp(dir=scratch)), clock, python))

@@ -24,6 +24,7 @@ from ..errors import SetupError
 from ..model.graph import Graph, Node
 from ..model.save import INVALID_MODEL
 from ..model.values import BFLOAT16, FLOAT32, HALF_TYPES, Value, element_type, is_packed
+from ..supervisor import NODE
 from ..text import printable
 from .child.install import install_hint
 
@@ -95,6 +96,13 @@ class Kernels:
     def run(self, node: Node, graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
         """The node's named outputs. `inputs` has None for an omitted optional input."""
         _refuse_traps(node, inputs)
+        NODE.write(repr(node))
+        try:
+            return self._run(node, graph, inputs)
+        finally:
+            NODE.write("")
+
+    def _run(self, node: Node, graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
         present = _present(inputs)
         threaded = any(value.is_tensor and value.data.size > _THREADED_ELEMENTS for _, value in present)
         types = tuple((value.dtype, type(value.data)) for _, value in present)

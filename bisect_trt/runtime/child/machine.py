@@ -1,4 +1,4 @@
-"""Facts about the GPU, the driver and the installed packages, as this interpreter sees them."""
+"""The machine, as this interpreter sees it: the GPU, the driver, the installed packages and the kernel."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import ctypes
 import errno
 import platform
 import re
+import signal
 import sys
 from importlib import metadata
 
@@ -14,6 +15,13 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _RELEVANT = re.compile(r"tensorrt|onnx|polygraphy|numpy$|nvidia-(cuda-runtime|cudnn|cublas)|cuda-toolkit")
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """Native code cannot be interrupted, so let the kernel end this process if its parent is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def describe_machine() -> dict[str, str]:

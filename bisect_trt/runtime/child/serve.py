@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import hashlib
 import importlib.util
 import json
 import os
-import signal
 import statistics
 import sys
 import time
@@ -19,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from .install import install_hint
-from .machine import DISK_FULL, describe_machine, installed_packages
+from .machine import DISK_FULL, describe_machine, die_with_parent, installed_packages
 from .wire import PREFIX, Failed, Tensor, read_tensor, write_tensors
 
-_PR_SET_PDEATHSIG = 1
 _REPEAT_SECONDS = 1.0
 _MOST_VARIANTS = 4
 
@@ -31,9 +28,8 @@ Send = Callable[..., None]
 
 def main() -> None:
     send = _take_standard_output()
+    die_with_parent()
     if sys.platform == "linux":
-        # A build cannot be interrupted, so let the kernel end it if the parent is killed.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
