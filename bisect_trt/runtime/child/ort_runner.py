@@ -115,6 +115,8 @@ def _run(session: Any, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
     try:
         if not any(item.type in raw for item in (*outputs, *session.get_inputs())):
             arrays = session.run(names, {name: array for name, (array, _) in feeds.items()})
+            if unwritten := [name for name, array in zip(names, arrays, strict=False) if array is None]:
+                raise RuntimeError(f"The run gave no value for the output {unwritten[0]!r}.")
             return {name: (array, array.dtype.name) for name, array in zip(names, arrays, strict=False) if names}
         values = session.run_with_ort_values(names, {name: _ort_value(*tensor) for name, tensor in feeds.items()})
     except Exception as error:
