@@ -92,7 +92,7 @@ def test_quantized_models_of_an_old_opset_are_converted(run, nodes):
 
 
 def test_a_broken_conversion_blames_no_node(run, monkeypatch):
-    monkeypatch.setattr(precision, "_move_casts_into_bodies", lambda graph, own: None)
+    monkeypatch.setattr(precision, "move_casts_into_bodies", lambda graph, own: None)
     model = parse(f"g (float[4] x, bool flag) => (float[4] y) {{ {BODIES['if']} }}")
     report = run(model, {"x": normal(4), "flag": np.array(True)}, fp16=True)
     assert (report.verdict, report.findings) == ("inconclusive", [])
