@@ -1,6 +1,7 @@
 """Write the healthy models of the false-blame benchmark, each with its inputs.
 
-Needs torch, torchvision and, for MiniLM, huggingface_hub and tokenizers<1. Only MiniLM has trained weights.
+Needs torch, torchvision, onnxscript and transformers. MiniLM, DINOv2 and Whisper have trained weights, and are
+downloaded from Hugging Face.
 Usage: python benchmarks/make_models.py FOLDER [NAME...]
 """
 
@@ -84,11 +85,31 @@ def mobilenet(folder):
     export(network, torch.randn(1, 3, 224, 224), folder)
 
 
+def pretrained(name, example, folder, part=lambda network: network):
+    from transformers import AutoModel
+
+    network = part(AutoModel.from_pretrained(name)).eval()
+    torch.onnx.export(
+        network,
+        (example,),
+        folder / "model.onnx",
+        input_names=["x"],
+        opset_version=18,
+        dynamo=True,
+        external_data=False,
+    )
+    np.savez(folder / "inputs.npz", x=example.numpy())
+
+
 MAKERS = {
     "minilm": minilm,
     "mobilenet": mobilenet,
     "lstm": lambda folder: export(Tagger(), torch.randint(5000, (2, 48)), folder),
     "unet": lambda folder: export(UNet(), torch.randn(1, 3, 96, 96), folder),
+    "dinov2": lambda folder: pretrained("facebook/dinov2-small", torch.randn(1, 3, 112, 112), folder),
+    "whisper": lambda folder: pretrained(
+        "openai/whisper-tiny", 0.3 * torch.randn(1, 80, 3000), folder, lambda network: network.encoder
+    ),
 }
 
 if __name__ == "__main__":
