@@ -76,9 +76,9 @@ def interrupt_on_signals() -> None:
 def supervise(command: Callable[[], int]) -> int:
     """Fork, and return the command's status in both processes. Raises SetupError if the command dies of a signal.
 
-    This must come before numpy or a runtime is imported, since their threads do not survive a fork.
+    Threads do not survive a fork, so there is none once numpy or a runtime has started some.
     """
-    if sys.platform != "linux":
+    if sys.platform != "linux" or len(list(Path("/proc/self/task").glob("*"))) != 1:
         return command()
     for note in (NODE, NEW_FOLDER, _SCRATCH, _STATUS):
         note.share()

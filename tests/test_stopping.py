@@ -99,3 +99,9 @@ def test_a_crash_of_the_reference_names_its_node(saved, tmp_path, own_folder):
 def test_a_crash_after_the_report_leaves_the_verdict_standing(saved, tmp_path):
     done = doomed(saved, tmp_path, chain(3), "os.register_at_fork(after_in_child=lambda: atexit.register(os.abort))")
     assert (done.returncode, done.stdout.startswith("AGREE")) == (0, True), done.stdout
+
+
+def test_a_process_that_has_threads_is_not_forked(saved, tmp_path):
+    thread = "import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
+    done = doomed(saved, tmp_path, chain(3), f"{thread}\nos.register_at_fork(before=os.abort)")
+    assert done.returncode == 0, done.stderr
