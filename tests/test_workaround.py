@@ -10,10 +10,14 @@ from graphs import chain, normal, parse
 from bisect_trt.clock import Clock
 from bisect_trt.model.case import Case
 from bisect_trt.model.load import load_model
+from bisect_trt.model.rewrites.convert_opset import to_opset
+from bisect_trt.model.rewrites.fold_constants import fold_constants
+from bisect_trt.model.rewrites.inline_functions import expand_bodies
+from bisect_trt.model.rewrites.pad_explicitly import pad_explicitly
+from bisect_trt.model.rewrites.spell_defaults import spell_defaults
 from bisect_trt.model.save import to_model
 from bisect_trt.runtime.reference import Reference
 from bisect_trt.search.recording import Recording
-from bisect_trt.workaround import equivalents, rewrites
 
 WARP = parse(
     'g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) { a = Neg(x) y = GridSample<mode = "linear">(a, grid) }',
@@ -28,12 +32,12 @@ SHAPED = parse(
 @pytest.mark.parametrize(
     ("model", "name", "rewrite", "shows"),
     [
-        ("trilu_mask", "causal", equivalents.spell_defaults, "Trilu <upper: int = 1>"),
-        ("concat_shape", "pool", equivalents.pad_explicitly, "pads: ints = [1, 1, 0, 0]"),
-        ("concat_reduce", "mean", equivalents.to_opset(17), "axes: ints = [2]"),
-        (WARP, "y", equivalents.to_opset(19), '"bilinear"'),
-        ("healthy_transformer", "layernormalization_0", equivalents.expand_bodies, "Sqrt"),
-        (SHAPED, "y", rewrites.fold_constants, "size =  {2,4}"),
+        ("trilu_mask", "causal", spell_defaults, "Trilu <upper: int = 1>"),
+        ("concat_shape", "pool", pad_explicitly, "pads: ints = [1, 1, 0, 0]"),
+        ("concat_reduce", "mean", to_opset(17), "axes: ints = [2]"),
+        (WARP, "y", to_opset(19), '"bilinear"'),
+        ("healthy_transformer", "layernormalization_0", expand_bodies, "Sqrt"),
+        (SHAPED, "y", fold_constants, "size =  {2,4}"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -43,7 +47,7 @@ def test_a_rewrite_keeps_the_results(saved, tmp_path, model, name, rewrite, show
     feeds = {item.name: normal(*item.shape) for item in original.get_inputs()}
     graph = load_model(path)
     recording = Recording(Case(graph, feeds), Reference("cpu", Clock()), tmp_path, 2**30)
-    rewritten = to_model(rewrite(graph, [node for node in graph.nodes if node.name == name], recording))
+    rewritten = to_model(rewrite.apply(graph, [node for node in graph.nodes if node.name == name], recording))
     onnx.checker.check_model(rewritten, full_check=True)
     assert shows in onnx.printer.to_text(rewritten)
     got = onnxruntime.InferenceSession(rewritten.SerializeToString()).run(None, feeds)

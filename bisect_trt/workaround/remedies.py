@@ -9,14 +9,19 @@ from dataclasses import dataclass
 from ..compare.formats import FP16, Precision
 from ..compare.ranges import leaves_range
 from ..model.graph import Graph, Node
+from ..model.rewrites.add_outputs import add_outputs
+from ..model.rewrites.compute_in_fp32 import compute_in_fp32
+from ..model.rewrites.convert_opset import other_opsets, to_opset
+from ..model.rewrites.fold_constants import fold_constants
+from ..model.rewrites.inline_functions import expand_bodies, inline_functions
+from ..model.rewrites.pad_explicitly import pad_explicitly
+from ..model.rewrites.rewrite import Apply, Rewrite
+from ..model.rewrites.spell_defaults import spell_defaults
 from ..runtime.backend import Runtime
 from ..search.fault import Fault, principals
 from ..search.recording import Recording
 from ..settings import Settings
 from ..text import listing
-from . import equivalents, rewrites
-
-Rewrite = Callable[[Graph, list[Node], Recording], Graph | None]
 
 _MOST_SINGLE_OUTPUTS = 4
 _MOST_OPSETS = 3
@@ -28,7 +33,7 @@ class Remedy:
 
     description: str
     nodes: frozenset[int] = frozenset()
-    rewrite: Rewrite | None = None
+    rewrite: Apply | None = None
     adjust: Callable[[Settings], Settings] = lambda settings: settings
 
     def apply(self, graph: Graph, recording: Recording) -> Graph | None:
@@ -53,7 +58,9 @@ def remedies(fault: Fault, recording: Recording, settings: Settings, runtime: Ru
             *(node.position[0] for node in everything if not fault.shapes or node.signature == fault.cause.signature),
         }
         nodes = [node for node in graph.nodes if node.position[0] in blamed]
-        yield from _equivalents(graph, nodes, [node.name for node in nodes])
+        opsets = map(to_opset, other_opsets(graph, nodes)[:_MOST_OPSETS])
+        for rewrite in (spell_defaults, inline_functions, pad_explicitly, *opsets, fold_constants, expand_bodies):
+            yield _rewriting(rewrite, nodes)
         if settings.fp16 or settings.bf16 or any(a.dtype.itemsize == 2 for a in fault.cut.feeds.values()):
             yield _in_fp32(everything, settings, runtime, constrain=bool(runtime.precision_flags))
     if fault.kind != "parse_error":
@@ -76,25 +83,11 @@ def _barriers(fault: Fault, places: list[list[Node]]) -> Iterator[Remedy]:
 
 
 def exposing(nodes: list[Node]) -> Remedy:
-    names = listing(node.name for node in nodes)
-    return Remedy(
-        f"Made the result of {names} an extra output, which stops the fusion.", _positions(nodes), rewrites.expose
-    )
+    return _rewriting(add_outputs, nodes)
 
 
-def _equivalents(graph: Graph, nodes: list[Node], names: list[str]) -> Iterator[Remedy]:
-    where, positions = listing(names), _positions(nodes)
-    yield Remedy(f"Spelt out the default attributes of {where}.", positions, equivalents.spell_defaults)
-    yield Remedy(f"Inlined the local functions around {where}.", positions, equivalents.inline_functions)
-    yield Remedy(
-        f"Replaced ceil_mode and auto_pad in {where} with explicit padding.", positions, equivalents.pad_explicitly
-    )
-    for opset in equivalents.other_opsets(graph, nodes)[:_MOST_OPSETS]:
-        yield Remedy(f"Converted the model to opset {opset}.", positions, equivalents.to_opset(opset))
-    yield Remedy(f"Folded the constants and static shapes that lead to {where}.", positions, rewrites.fold_constants)
-    yield Remedy(
-        f"Expanded {where} into the operators of its ONNX function body.", positions, equivalents.expand_bodies
-    )
+def _rewriting(rewrite: Rewrite, nodes: list[Node]) -> Remedy:
+    return Remedy(rewrite.description.format(listing(node.name for node in nodes)), _positions(nodes), rewrite.apply)
 
 
 def _wider_types(fault: Fault, recording: Recording, settings: Settings, runtime: Runtime) -> Iterator[Remedy]:
@@ -129,7 +122,7 @@ def _in_fp32(nodes: list[Node], settings: Settings, runtime: Runtime, constrain:
     return Remedy(
         f"Kept {listing(names)} in fp32 with {how}.",
         _positions(nodes),
-        rewrites.compute_in_fp32,
+        compute_in_fp32,
         lambda old: dataclasses.replace(old, fp32_nodes=(*old.fp32_nodes, *names) if told else old.fp32_nodes),
     )
 
