@@ -26,3 +26,8 @@ def provider_options(backend: str, settings: Mapping[str, Any], profile: Mapping
         shapes = (f"{name}:{'x'.join(map(str, bounds[index]))}" for name, bounds in profile.items())
         options[f"trt_profile_{bound}_shapes"] = ",".join(shapes)
     return options
+
+
+def provider_environment(backend: str, tf32: bool) -> dict[str, str]:
+    """The TensorRT provider has no TF32 option."""
+    return {"NVIDIA_TF32_OVERRIDE": "0"} if backend == "ort:tensorrt" and not tf32 else {}
