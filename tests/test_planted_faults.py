@@ -117,6 +117,8 @@ def test_two_at_once(run, seed, second):
     fault = {**second, "nodes": [other]} if second else {"effect": "nan", "nodes": pair, "fused": True}
     report = run(model, INPUTS, [{"effect": "shift", "nodes": [first]}, fault])
     wanted = sorted([[first], fault["nodes"]], key=lambda names: int(names[-1][1:]))
+    if fault["effect"] == "build_error":
+        wanted = [fault["nodes"], [first]]
     assert [[node.name for node in finding.nodes] for finding in report.findings] == wanted
     assert all(finding.verified for finding in report.findings)
 
@@ -128,7 +130,7 @@ def test_a_reduction_never_slips_to_another_error(run):
     ]
     report = run(chain(12), None, faults)
     found = [([node.name for node in finding.nodes], finding.message) for finding in report.findings]
-    assert found == [(fault["nodes"], fault["message"]) for fault in reversed(faults)]
+    assert found == [(fault["nodes"], fault["message"]) for fault in faults]
 
 
 def layers(count):

@@ -44,10 +44,10 @@ def fault_summary(fault: Fault, backend: str, why: str | None) -> str:
         got, wanted = (shape_text([None if size < 0 else size for size in shape]) for shape in fault.shapes)
         then = f", so it then fails on {node_text(fault.symptom)}" if fault.symptom else ", and then fails"
         return f"{backend} gives {cause} the shape {got} instead of {wanted}{then}."
-    others = [node.name for node in fault.members if node.position != fault.cause.position]
+    others = [node.name for node in fault.members if node.position not in {fault.cause.position, *fault.companions}]
     company = f" together with {listing(others, most=4)}" if others else ""
     if failure.breaks:
-        return f"{backend}{_BREAKS[failure.kind]} {cause}{company}: {_reason(failure.message)}"
+        return f"{backend}{_BREAKS[failure.kind]} {cause}{company}: {_reason(fault.message or failure.message)}"
     return f"{backend} {_wrongness(fault.probe)} {cause}{company}{_measure(fault.probe)}{f', {why}' if why else ''}."
 
 
@@ -119,6 +119,5 @@ def _measure(probe: Probe) -> str:
 
 
 def _reason(message: str) -> str:
-    """The start of a runtime's message, without its source locations."""
-    text = " ".join(re.sub(r"\[\w+\.cpp[^\]]*\]| In \w+ at \S+:\d+", "", message).split())
-    return printable(text if len(text) <= 240 else text[:237] + "...")
+    """A runtime's message on one line, without its source locations."""
+    return printable(" ".join(re.sub(r"\[\w+\.cpp[^\]]*\]| In \w+ at \S+:\d+", "", message).split()))

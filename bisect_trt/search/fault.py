@@ -18,6 +18,8 @@ class Fault:
 
     `tries` is how often a case must pass before it counts as passing. `shapes` are the backend's and the
     reference's, for a cause whose wrong shape breaks a later node. `twins` has each other place with this fault.
+    `message` is the untouched model's own error, if this is the fault that stops it. `companions` are the positions
+    of the nodes that every cut of the cause brings along, which were never shown to be needed.
     """
 
     probe: Probe
@@ -34,6 +36,8 @@ class Fault:
     also: list[NodeRef] = field(default_factory=list)
     twins: list[list[Node]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    message: str = ""
+    companions: frozenset[tuple[int, ...]] = frozenset()
 
     @property
     def failure(self) -> Failure:

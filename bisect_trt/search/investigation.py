@@ -99,7 +99,9 @@ class Investigation:
             return
         if probe.failure.breaks or self.oracle.is_wrong(probe):
             members = principals(probe.case.graph.nodes)
-            self._add(Fault(probe, probe.case, members[0] if len(members) == 1 else None))
+            own = self.whole.failure if self.whole and self._unplaced is self.whole else None
+            cause = members[0] if len(members) == 1 else None
+            self._add(Fault(probe, probe.case, cause, message=own.message if own else ""))
 
     def _examine(self, cutter: Cutter, job: Job, ticket: Ticket) -> tuple[Cutter, list[Node]]:
         """Find what is wrong with one case, and return the nodes to take out before looking for more."""
@@ -274,6 +276,8 @@ class Investigation:
     def _bisect(self, cutter: Cutter, probe: Probe, seeds: list[list[Node]], suspects: list[Node]) -> list[Node]:
         faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries_for(probe.rate))
         self.locator.active = self._unplaced = None
+        if faults and probe is self.whole and probe.failure is not None:
+            faults[0].message = probe.failure.message
         for fault in faults:
             if self._comes_of_cutting(fault, cutter):
                 self.notices.append(
@@ -315,5 +319,6 @@ class Investigation:
                 place for place in places if place not in (*earlier.also, earlier.cause and earlier.cause.ref())
             ]
             earlier.twins += [later.cut.graph.nodes, *later.twins]
+            earlier.message = earlier.message or later.message
             self.faults[self.faults.index(first)] = earlier
-        self.faults.sort(key=lambda item: item.position)
+        self.faults.sort(key=lambda item: (not item.message, item.position))

@@ -75,6 +75,7 @@ class Locator:
         if not cutter.recording.guessed.isdisjoint(best.case.feeds):
             fault.notes.append("The repro's inputs are made up, since ONNX Runtime cannot run a node before them.")
         assert fault.cause is not None
+        fault.companions = frozenset(node.position for node in cutter.cut([fault.cause]).graph.nodes)
         inner = self._descend(reducer) if fault.blame == "backend" else []
         anchor = fault.cause
         if inner:
