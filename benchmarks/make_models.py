@@ -1,120 +1,84 @@
 """Write the healthy models of the false-blame benchmark, each with its inputs.
 
-Needs torch, torchvision, onnxscript and transformers. MiniLM, DINOv2 and Whisper have trained weights, and are
-downloaded from Hugging Face.
+MiniLM and its quantised forms need huggingface_hub, tokenizers and onnxruntime. The others also need torch,
+torchvision, safetensors, onnxscript and transformers. MiniLM, DINOv2, Whisper and ResNet-18 have trained weights, and
+are downloaded from Hugging Face.
 Usage: python benchmarks/make_models.py FOLDER [NAME...]
 """
 
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
-import torchvision
-from torch import nn
+from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
+from tokenizers import Tokenizer
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+LENGTH = 32
+SENTENCES = [
+    ("The engine gives all zeros on the new GPU.", "Which layer is it?"),
+    ("The bridge was closed for repairs all winter.", "Heavy rain delayed the harvest, and wheat rose by a tenth."),
+    ("Which planet is closest to the sun?", "The soup was cold and the bread was stale."),
+    ("Please leave the keys on the kitchen table.", "A lighthouse keeper collects old maps of places he never saw."),
+    ("She walks to the station and buys a ticket.", "Twelve times seven is 84."),
+    ("The court will hear the appeal in March, its clerk said on Friday.", "Thanks, that fixed it!"),
+]
 
 
-class Tagger(nn.Module):
+def sentence_samples():
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # Since tokenizers 1.0, only the compiled form encodes.
+        tokenizer = tokenizer.compile()
+    for pair in SENTENCES:
+        ids = np.zeros((len(pair), LENGTH), np.int64)  # 0 is the padding token.
+        for row, sentence in zip(ids, pair, strict=True):
+            tokens = list(tokenizer.encode(sentence).ids)[:LENGTH]
+            row[: len(tokens)] = tokens
+        yield {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+
+
+class Calibration(quantization.CalibrationDataReader):
     def __init__(self):
-        super().__init__()
-        self.embed = nn.Embedding(5000, 128)
-        self.lstm = nn.LSTM(128, 256, num_layers=2, bidirectional=True, batch_first=True)
-        self.head = nn.Linear(512, 32)
+        self.samples = sentence_samples()
 
-    def forward(self, tokens):
-        return self.head(self.lstm(self.embed(tokens))[0]).log_softmax(-1)
+    def get_next(self):
+        return next(self.samples, None)
 
 
-class UNet(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.down = nn.ModuleList(block(*sizes) for sizes in ((3, 16), (16, 32), (32, 64)))
-        self.up = nn.ModuleList(nn.ConvTranspose2d(size, size // 2, 2, 2) for size in (64, 32))
-        self.merge = nn.ModuleList(block(size, size // 2) for size in (64, 32))
-        self.head = nn.Conv2d(16, 4, 1)
-
-    def forward(self, x):
-        skips = []
-        for index, down in enumerate(self.down):
-            x = down(nn.functional.max_pool2d(x, 2) if index else x)
-            skips.append(x)
-        for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
-            x = merge(torch.cat([up(x), skip], 1))
-        logits = nn.functional.interpolate(self.head(x), scale_factor=2, mode="bilinear")
-        return logits, logits.argmax(1)
+def minilm(folder, convert):
+    with tempfile.TemporaryDirectory() as scratch:
+        # The quantiser writes beside its source, which must not be the download cache.
+        source = shutil.copyfile(hf_hub_download(MINILM, "onnx/model.onnx"), Path(scratch, "float.onnx"))
+        convert(source, folder / "model.onnx")
+    for index, sample in enumerate(sentence_samples()):
+        np.savez(folder / f"sample-{index}.npz", **sample)
+    shutil.copy(folder / "sample-0.npz", folder / "inputs.npz")
 
 
-def block(inputs, outputs):
-    layers = [
-        (nn.Conv2d(size, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()) for size in (inputs, outputs)
-    ]
-    return nn.Sequential(*layers[0], *layers[1])
+def quantize_static(source, target):
+    quantization.quantize_static(source, target, Calibration(), quantization.QuantFormat.QDQ)
 
 
-def export(network, example, folder):
-    if example.is_floating_point():
-        with torch.no_grad():
-            for _ in range(30):  # Settles the batch-norm statistics, so activations stay in range.
-                network(torch.randn(4, 3, 64, 64))
-    torch.onnx.export(
-        network.eval(), (example,), folder / "model.onnx", input_names=["x"], opset_version=17, dynamo=False
-    )
-    np.savez(folder / "inputs.npz", x=example.numpy())
-
-
-def minilm(folder):
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    name = "Xenova/all-MiniLM-L6-v2"
-    shutil.copy(hf_hub_download(name, "onnx/model.onnx"), folder / "model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-
-    tokenizer.enable_padding(length=32)
-    batch = tokenizer.encode_batch(["The engine gives all zeros on the new GPU.", "Which layer is it?"])
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    np.savez(folder / "inputs.npz", **{key: [getattr(item, field) for item in batch] for key, field in fields.items()})
-
-
-def mobilenet(folder):
-    network = torchvision.models.mobilenet_v3_small()
-    for layer in network.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 0.2
-    export(network, torch.randn(1, 3, 224, 224), folder)
-
-
-def pretrained(name, example, folder, part=lambda network: network):
-    from transformers import AutoModel
-
-    network = part(AutoModel.from_pretrained(name)).eval()
-    torch.onnx.export(
-        network,
-        (example,),
-        folder / "model.onnx",
-        input_names=["x"],
-        opset_version=18,
-        dynamo=True,
-        external_data=False,
-    )
-    np.savez(folder / "inputs.npz", x=example.numpy())
-
-
-MAKERS = {
-    "minilm": minilm,
-    "mobilenet": mobilenet,
-    "lstm": lambda folder: export(Tagger(), torch.randint(5000, (2, 48)), folder),
-    "unet": lambda folder: export(UNet(), torch.randn(1, 3, 96, 96), folder),
-    "dinov2": lambda folder: pretrained("facebook/dinov2-small", torch.randn(1, 3, 112, 112), folder),
-    "whisper": lambda folder: pretrained(
-        "openai/whisper-tiny", 0.3 * torch.randn(1, 80, 3000), folder, lambda network: network.encoder
-    ),
+MINILM_FORMS = {
+    "minilm": shutil.copyfile,
+    "minilm_static": quantize_static,
+    "minilm_dynamic": quantization.quantize_dynamic,
 }
+TORCH_MODELS = ("mobilenet", "lstm", "unet", "dinov2", "whisper", "resnet18")
 
 if __name__ == "__main__":
-    for model in sys.argv[2:] or MAKERS:
-        torch.manual_seed(0)
-        target = Path(sys.argv[1]) / model
-        target.mkdir(parents=True, exist_ok=True)
-        MAKERS[model](target)
+    known = [*MINILM_FORMS, *TORCH_MODELS]
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(known):
+        sys.exit(f"{__doc__}Names: {', '.join(known)}")
+    for name in sys.argv[2:] or known:
+        folder = Path(sys.argv[1]) / name
+        folder.mkdir(parents=True, exist_ok=True)
+        if name in MINILM_FORMS:
+            minilm(folder, MINILM_FORMS[name])
+        else:
+            import torch_models
+
+            torch_models.make(name, folder)
