@@ -1,6 +1,7 @@
 """Turns an interpreter's ONNX Runtime into a faulty one. PLANTED_FAULTS is a JSON list of faults, each with:
 
-effect   shift, zero, nan, shape, crash, hang, oom, kill, build_error, run_error
+effect   shift, zero, nan, shape, crash, hang, oom, kill, build_error, run_error; or corrupt, with a
+         `corruption` as corruptions.py describes it
 nodes    names that must all be in the graph, the last of which goes wrong; or ops, a chain of operator types
 fused    the fault needs the other nodes' results to be no outputs
 unless   the fault is gone when this tensor is an output
@@ -24,6 +25,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from corruptions import corrupt_output
 from onnx import helper, numpy_helper
 
 FAULTS = json.loads(os.environ["PLANTED_FAULTS"])
@@ -121,7 +123,10 @@ class FaultySession:
             if effect in ("build_error", "oom"):
                 raise RuntimeError(fault.get("message", "CUDA error: out of memory"))
             for scope, node in places if effect != "run_error" else ():
-                corrupt(scope, node, fault)
+                if effect == "corrupt":
+                    corrupt_output(model, node, fault["corruption"])
+                else:
+                    corrupt(scope, node, fault)
         self.right = RealSession(path, *arguments, **keywords)
         self.wrong = RealSession(model.SerializeToString(), *arguments, **keywords) if self.faults else self.right
 
