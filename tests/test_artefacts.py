@@ -1,10 +1,14 @@
 """A failure that only a cut or a converted copy of the model has is never a finding."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from graphs import chain, normal, parse
+from onnx import numpy_helper
 
 from bisect_trt.model import precision
+from bisect_trt.model.graph import nested_nodes, subgraphs
+from bisect_trt.model.load import load_model
 
 CUT_NOTICE = "Not checked, because they fail only once the model is cut around them: {!r}."
 
@@ -97,3 +101,26 @@ def test_a_broken_conversion_blames_no_node(run, monkeypatch):
     report = run(model, {"x": normal(4), "flag": np.array(True)}, fp16=True)
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "could not be converted" in report.summary
+
+
+@pytest.mark.parametrize("value", [1e6, 1e-10, 1.00391])
+def test_no_constant_passes_through_fp16_on_its_way_to_bf16(saved, value):
+    """The last value rounds to a tie in fp16, and from there the wrong way."""
+    model = parse(
+        f"""g (float[2] x, bool c) => (float[2] y, float[1] k) {{
+            s = Shape(x)
+            filled = ConstantOfShape <value = float[1] {{{value}}}> (s)
+            k = Constant <value = float[1] {{{value}}}> ()
+            b = If(c) <
+                then_branch = t () => (float[2] p) {{ v = Constant <value = float[1] {{{value}}}> () p = Mul(x, v) }},
+                else_branch = e () => (float[2] q) <float[1] u = {{{value}}}> {{ q = Mul(x, u) }}
+            >
+            y = Add(b, filled)
+        }}"""
+    )
+    converted = precision.to_half(load_model(saved(model)), bfloat=True)
+    nodes = list(nested_nodes(node.proto for node in converted.nodes))
+    tensors = [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
+    tensors += [tensor for node in nodes for body in subgraphs(node) for tensor in body.initializer]
+    values = [numpy_helper.to_array(tensor).item() for tensor in tensors]
+    assert values == [float(ml_dtypes.bfloat16(value))] * 4

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
+import numpy as np
 import onnx
 import onnx.inliner
 from onnx import TensorProto, numpy_helper, version_converter
@@ -41,12 +42,13 @@ def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = (), keep
         own = {proto.name for proto in model.graph.node}
         unable = _without(model, "bfloat16" if bfloat else "float16", float16.ALWAYS_FLOAT_INPUTS)
         blocked = {*float16.DEFAULT_OP_BLOCK_LIST, *unable}
+        originals = _tag_constants(model.graph) if bfloat else {}
         model = float16.convert_float_to_float16(
             model, keep_io_types=keep_ends, op_block_list=sorted(blocked), node_block_list=list(keep)
         )
         move_casts_into_bodies(model.graph, own)
         if bfloat:
-            _retarget(model.graph, graph)
+            _retarget(model.graph, originals)
         converted = without_round_trips(Graph.of_model(model), graph)
     except Exception as error:
         raise ConversionError(str(error).strip().splitlines()[0] if str(error).strip() else repr(error)) from error
@@ -78,28 +80,38 @@ def _without(model: onnx.ModelProto, type_name: str, mixed: Collection[str]) -> 
     return found
 
 
-def _retarget(proto: onnx.GraphProto, original: Graph) -> None:
-    """Turn the converter's fp16 into bf16. Values come from the original, whose range fp16 has clipped."""
+def _graphs(proto: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [proto, *(body for node in nested_nodes(proto.node) for body in subgraphs(node))]
 
-    def retype(tensor: TensorProto, name: str) -> None:
+
+def _constants(proto: onnx.GraphProto) -> Iterator[TensorProto]:
+    for graph in _graphs(proto):
+        yield from graph.initializer
+        yield from (attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t"))
+
+
+def _tag_constants(proto: onnx.GraphProto) -> dict[str, np.ndarray]:
+    """Each fp32 constant in bf16, under a tag that stays on it. Names would not do: they are missing or repeated."""
+    originals = {}
+    for number, tensor in enumerate(_constants(proto)):
+        if tensor.data_type == TensorProto.FLOAT:
+            tensor.doc_string = f"constant {number}"
+            originals[tensor.doc_string] = numpy_helper.to_array(tensor).astype(BFLOAT16)
+    return originals
+
+
+def _retarget(proto: onnx.GraphProto, originals: dict[str, np.ndarray]) -> None:
+    """Turn the converter's fp16 into bf16. Values come from the originals, since fp16 has clipped and rounded them."""
+    for tensor in _constants(proto):
         if tensor.data_type == TensorProto.FLOAT16:
-            source = original.weights.get(name)
-            constant = original.producer.get(name)
-            if constant is not None and constant.op_type == "Constant":
-                source = numpy_helper.to_array(constant.attribute("value", tensor))
-            values = numpy_helper.to_array(tensor) if source is None else source
-            tensor.CopyFrom(numpy_helper.from_array(values.astype(FLOAT32).astype(BFLOAT16), tensor.name))
-
-    for tensor in proto.initializer:
-        retype(tensor, tensor.name)
-    for info in (*proto.input, *proto.output, *proto.value_info):
-        if info.type.tensor_type.elem_type == TensorProto.FLOAT16:
-            info.type.tensor_type.elem_type = TensorProto.BFLOAT16
-    for node in proto.node:
-        for attribute in node.attribute:
+            values = originals.get(tensor.doc_string)
+            if values is None:
+                values = numpy_helper.to_array(tensor).astype(FLOAT32).astype(BFLOAT16)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for graph in _graphs(proto):
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            if info.type.tensor_type.elem_type == TensorProto.FLOAT16:
+                info.type.tensor_type.elem_type = TensorProto.BFLOAT16
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
             if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
                 attribute.i = TensorProto.BFLOAT16
-            elif attribute.HasField("t"):
-                retype(attribute.t, node.output[0])
-        for body in subgraphs(node):
-            _retarget(body, original)
