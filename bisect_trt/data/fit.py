@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..model.spec import TensorSpec
 from ..text import quoted, shape_text
 from .dtypes import convert, is_exact, portable_type, tidy, type_name
-from .raw import decode_raw, raw_layout
+from .raw import decode_raw, other_readings, raw_layout
 from .records import Entry
 from .shapes import check_shape, fits, static_shape
 
@@ -94,7 +94,13 @@ def _load_raw(entry: Entry, spec: TensorSpec, hint: tuple[int, ...] | None, noti
     elif hint is not None:
         check_shape(hint, spec, f"{quoted(spec.name)} in --opt-shapes")
     dtype, shape = raw_layout(entry.size_in_bytes, spec, hint, what)
-    notices.append(f"Read {what} as raw {type_name(dtype)} values of shape {shape_text(shape)}.")
+    notice = f"Read {what} as raw {type_name(dtype)} values of shape {shape_text(shape)}."
+    if hint is None and static_shape(spec) is None and (others := other_readings(entry.size_in_bytes, spec)):
+        notice += (
+            f" That assumes the model's type: the same bytes also fit {' or '.join(others)}."
+            " To be sure, give the shape with --opt-shapes, or use np.save."
+        )
+    notices.append(notice)
     return tidy(decode_raw(_load(entry, what, notices), dtype, shape))
 
 

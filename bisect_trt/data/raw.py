@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from dataclasses import replace
@@ -21,6 +22,9 @@ from .shapes import static_shape
 # How `trtexec --dumpRawBindingsToFile` names a file, such as logits.output.1.1000.fp32.raw.
 _DUMP_NAME = re.compile(r"(?P<name>.+)\.(?:input|output)\.(?P<sizes>[0-9]+(?:\.[0-9]+)*)?\.(?P<type>\w+)\.raw")
 _DUMP_TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16, "int32": np.int32, "int64": np.int64}
+# What programs write by mistake for a tensor of each kind. An image is often left as uint8, and a mask as float32.
+_COMMON_FLOATS = ("float64", "float32", "float16", "uint8")
+_COMMON_INTEGERS = ("int64", "int32", "uint8", "float32")
 
 
 def raw_entry(path: Path) -> Entry:
@@ -63,6 +67,17 @@ def raw_layout(
     raise InputError(
         f"{what} has {size:,} raw bytes, but {shape_text(shape)} {type_name(dtype)} takes {wanted:,}. {advice}"
     )
+
+
+def other_readings(size: int, spec: TensorSpec) -> list[str]:
+    """The common types and shapes that `size` bytes fit just as well, when a dynamic size follows from the length."""
+    own = np.dtype(spec.dtype)
+    readings = []
+    for dtype in map(np.dtype, _COMMON_INTEGERS if own.kind in "iub" else _COMMON_FLOATS):
+        if dtype != own:
+            with contextlib.suppress(InputError):
+                readings.append(f"{shape_text(_solve_shape(size, replace(spec, dtype=dtype), ''))} {dtype.name}")
+    return readings
 
 
 def decode_raw(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
