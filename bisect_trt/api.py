@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import shutil
-import tempfile
+import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .clock import Clock
-from .errors import SetupError
+from .errors import InputError, machine_errors
 from .options import Options, PathLike, check_options
-from .report.folder import claim_folder
+from .report.folder import claim_folder, release_folder
+from .request import InterruptibleClock, Progress, Request
 from .results import Report
-from .runtime.child.machine import DISK_FULL
-from .supervisor import NEW_FOLDER, scratch_folder
+from .supervisor import scratch_folder, supervise
 from .text import quoted
 
 if TYPE_CHECKING:
@@ -34,37 +32,78 @@ def bisect(
     `inputs` is a path, a mapping of names to arrays, or a list of those; with none, seeded random data is used.
     `progress` is called with each phase and the number of builds so far.
 
-    Raises InputError for a model, data or options that cannot be used, and SetupError for a missing runtime, GPU,
-    memory or disk space. Ctrl-C ends the search early and still returns a report.
+    The run has a process of its own. Raises InputError for a model, data or options that cannot be used, and
+    SetupError for a missing runtime, GPU, memory or disk space, or a crash of the reference. Once the model is
+    loaded, Ctrl-C ends the search early and still returns a report.
     """
-    clock = Clock()
-    from .run import Run  # Importing onnx takes a moment that --help and the viewer can do without.
+    return bisect_with(supervise, model, inputs, output, options, progress)
 
+
+def bisect_with(
+    execute: Callable[[Request, Progress], Report],
+    model: PathLike,
+    inputs: Source | Sequence[Source] | None = None,
+    output: PathLike | None = None,
+    options: Options | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """`execute` is `supervise`, or `Request.execute` to stay in this process."""
+    clock = InterruptibleClock()
     options = options or Options()
     check_options(options)
-    sources = (
-        []
-        if inputs is None
-        else [inputs]
-        if isinstance(inputs, Mapping | str) or not isinstance(inputs, Sequence)
-        else inputs
+    for path in (model, output or Path.cwd(), options.engine, *options.plugins):
+        _require_utf8(path)
+    sources = _plain_sources(inputs)
+    options = dataclasses.replace(
+        options,
+        observed=_plain_sources(options.observed) or None,
+        expected=_plain_sources(options.expected) or None,
     )
-    directory, made = claim_folder(None if output is None else Path(output))
-    NEW_FOLDER.write(str(directory) if made else "")
+    with machine_errors(Path(output or ".")):
+        directory, made = claim_folder(None if output is None else Path(output))
+        try:
+            with scratch_folder() as scratch:
+                _require_utf8(scratch)
+                request = Request(Path(model), sources, options, directory, made, scratch, clock)
+                return execute(request, progress or (lambda phase, builds: None))
+        finally:
+            release_folder(directory, made)
+
+
+def _require_utf8(path: PathLike | None) -> None:
+    name = os.fsencode(Path(path).absolute()) if path else b""
     try:
-        with scratch_folder() as scratch:
-            run = Run(options, directory, scratch, clock, progress or (lambda phase, builds: None))
-            with contextlib.closing(run):
-                return run.execute(Path(model), sources)
-    except MemoryError as error:
-        raise SetupError("This process ran out of memory. Lower --memory-budget, or use smaller inputs.") from error
-    except OSError as error:
-        if error.errno not in DISK_FULL:
-            raise
-        raise SetupError(
-            f"The disk is full. Free space in {quoted(tempfile.gettempdir())} and {quoted(str(directory))}, "
-            "or point TMPDIR and -o at a larger disk."
-        ) from error
-    finally:
-        if made and not any(directory.iterdir()):
-            shutil.rmtree(directory)
+        name.decode()
+    except UnicodeDecodeError:
+        raise InputError(
+            f"The path {quoted(name.decode(errors='backslashreplace'))} is not UTF-8, "
+            "so TensorRT and ONNX Runtime cannot open it. Rename the file or folder."
+        ) from None
+
+
+def _plain_sources(given: Source | Sequence[Source] | None) -> list[Source]:
+    """Strings and dicts of numpy arrays, since an open npz file or a framework's tensor cannot be sent to the run."""
+    if given is None:
+        return []
+    several = isinstance(given, Sequence) and not isinstance(given, str)
+    return [_plain_source(source) for source in (given if several else [given])]  # type: ignore[union-attr]
+
+
+def _plain_source(source: object) -> Source:
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    if not isinstance(source, Mapping):
+        raise InputError(
+            f"Data must be a path or a mapping from names to arrays, not {type(source).__name__}. Use {{name: array}}."
+        )
+    import numpy as np
+
+    arrays = {}
+    for key in source:
+        try:
+            arrays[str(key)] = np.asarray(source[key])
+        except (ValueError, TypeError, RuntimeError):
+            raise InputError(
+                f"{quoted(str(key))} in the given arrays is not an array. Convert it to a numpy array first."
+            ) from None
+    return arrays

@@ -5,18 +5,20 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import io
-import logging
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
 
 from .api import bisect
-from .errors import BisectError, SetupError
+from .errors import BisectError, SetupError, machine_errors
 from .options import Options
 from .report.folder import DEFAULT_NAME, load_report, report_json
 from .report.terminal import make_console, print_report, progress_line
+from .results import Report
 from .settings import BACKENDS
-from .supervisor import interrupt_on_signals, supervise
+from .supervisor import STOP_SIGNALS
 from .text import printable
 from .version import VERSION
 
@@ -30,37 +32,65 @@ exit status: 0 the two agree, 1 a fault was found, 2 bad usage or input,
 3 nothing could be concluded"""
 
 
-def program() -> int:
-    """The command, in a process of its own."""
-    try:
-        return supervise(main)
-    except SetupError as error:
-        console = make_console(stderr=True)
-        if console.is_interactive:  # The progress line was left as it stood.
-            console.line()
-            console.show_cursor()
-        return _fail(str(error), error.exit_status)
+class _Output:
+    """A standard stream whose failure is noted and not raised, so that the run still ends with a saved report."""
 
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    for stream in (sys.stdout, sys.stderr):
+    def __init__(self, stream: TextIO | None) -> None:
+        self.error: OSError | None = None
+        self._stream = stream or io.StringIO()
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    interrupt_on_signals()
-    if os.environ.get("BISECT_TRT_DEBUG"):
-        logging.getLogger("bisect_trt").addHandler(logging.StreamHandler())
-        logging.getLogger("bisect_trt").setLevel(logging.DEBUG)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            self.error = error
+        return len(text)
+
+    def flush(self) -> None:
+        """Each write has done so."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def program() -> int:
+    """The command, in a process of its own."""
+    sys.stdout = output = _Output(sys.stdout)
+    sys.stderr = _Output(sys.stderr)
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice to ignore one stands.
+            signal.signal(number, signal.default_int_handler)
+    try:
+        status = main(sys.argv[1:], _bisect_then_ignore_ctrl_c)
+    except SystemExit as stop:  # From argparse.
+        status = int(stop.code or 0)
+    if output.error is None:
+        return status
+    cause = "the pipe was closed" if isinstance(output.error, BrokenPipeError) else output.error.strerror
+    return _fail(f"Cannot write to standard output: {cause}. `bisect-trt view DIR` shows a saved report.", 3)
+
+
+def _bisect_then_ignore_ctrl_c(*arguments: Any) -> Report:
+    """Only printing is left afterwards, and a late Ctrl-C must not replace the verdict's exit status."""
+    try:
+        return bisect(*arguments)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def main(arguments: Sequence[str], search: Callable[..., Report] = bisect) -> int:
+    words = list(arguments)
     commands = {"view": _view, "doctor": _doctor}
     try:
-        return commands[words[0]](words[1:]) if words and words[0] in commands else _bisect(words)
+        with machine_errors():
+            return commands[words[0]](words[1:]) if words and words[0] in commands else _bisect(words, search)
     except BisectError as error:
         return _fail(str(error), error.exit_status)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 3)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 3
     except Exception as error:
         # Python's own status for an uncaught error is 1, which here would mean that a fault was found.
         if os.environ.get("BISECT_TRT_DEBUG"):
@@ -73,12 +103,12 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _bisect(words: list[str]) -> int:
+def _bisect(words: list[str], search: Callable[..., Report]) -> int:
     given = _parser().parse_args(words)
     options = Options(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Options)})
     try:
         with progress_line(make_console(stderr=True)) as progress:
-            report = bisect(given.model, given.input, given.output, options, progress)
+            report = search(given.model, given.input, given.output, options, progress)
     except SetupError as error:
         if given.json and error.report:
             print(report_json(error.report))

@@ -1,138 +1,173 @@
-"""Outlive a command that dies in native code or is killed for memory, in order to say why and to clean up."""
+"""Do a run in a child process, so that the caller outlives a crash in native code or a kill for memory.
+
+The child is spawned, since callers have threads and CUDA contexts that do not survive a fork. Its standard input
+carries the pickled request and then one byte for Ctrl-C. Its standard output carries pickled progress and the result.
+Whichever process outlives the other removes the temporary files.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import logging
 import math
-import mmap
 import os
+import pickle
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .errors import SetupError
-from .runtime.child.machine import die_with_parent
+from .errors import BisectError, SetupError, machine_errors
+from .report.folder import release_folder
+from .request import Progress, Request
+from .results import Report
+from .runtime import current_node
 
-_NOTE_BYTES = 2**15
-# A signal sent to the process group reaches the command twice: directly, and passed on by the supervisor.
-_ECHO_SECONDS = 0.5
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
-
-class Note:
-    """A short text that a forked command shares with its supervisor."""
-
-    def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
-
-    def share(self) -> None:
-        self._memory = mmap.mmap(-1, _NOTE_BYTES)
-
-    def write(self, text: str) -> None:
-        if self._memory is not None:
-            line = f"{json.dumps(text)}\n".encode()[:_NOTE_BYTES]
-            self._memory[: len(line)] = line
-
-    def read(self) -> str:
-        """Empty for a text that was too long, since part of a path would name another folder."""
-        assert self._memory is not None
-        try:
-            return json.loads(self._memory[:].partition(b"\n")[0].decode())
-        except ValueError:
-            return ""
-
-
-# The node that the reference is computing, and the report folder if the command made it.
-NODE, NEW_FOLDER = Note(), Note()
-_SCRATCH, _STATUS = Note(), Note()
+_PATIENCE_SECONDS = 10
+_STOPPING = f"Saving what was found. If this takes over {_PATIENCE_SECONDS} s, Ctrl-C abandons it"
+_LAUNCH = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+# Start-up hooks may print, so the messages begin after this line.
+_GREETING = b"\x1ebisect-trt\n"
+_NODE_FILE = "current-node"
 
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True) as name:
-        _SCRATCH.write(name)
         yield Path(name)
 
 
-def interrupt_on_signals() -> None:
-    """Make SIGTERM and SIGHUP act as Ctrl-C does."""
-    last = -math.inf
+def supervise(request: Request, progress: Progress) -> Report:
+    # Its own session keeps the terminal's signals from the child.
+    child = subprocess.Popen(
+        [sys.executable, "-c", _LAUNCH, *map(str, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert child.stdin is not None and child.stdout is not None
+    requests, replies = child.stdin, child.stdout
+    loading, interrupted_at = True, math.inf
 
     def interrupt(*_: object) -> None:
-        nonlocal last
-        if time.monotonic() - last > _ECHO_SECONDS:
-            last = time.monotonic()
-            raise KeyboardInterrupt
-
-    with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
-        for number in _stop_signals():
-            signal.signal(number, interrupt)
-
-
-def supervise(command: Callable[[], int]) -> int:
-    """Fork, and return the command's status in both processes. Raises SetupError if the command dies of a signal.
-
-    Threads do not survive a fork, so there is none once numpy or a runtime has started some.
-    """
-    if sys.platform != "linux" or len(list(Path("/proc/self/task").glob("*"))) != 1:
-        return command()
-    for note in (NODE, NEW_FOLDER, _SCRATCH, _STATUS):
-        note.share()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    try:
-        child = os.fork()
-    except OSError:
-        return command()
-    if not child:
-        die_with_parent()
-        status = command()
-        with contextlib.suppress(OSError, AttributeError):
-            sys.stdout.flush()
-        _STATUS.write(str(status))
-        return status
-    code = _wait(child)
-    if code >= 0:
-        return code
-    if finished := _STATUS.read():
-        return int(finished)  # A library crashed while it was unloaded, and the result stands.
-    _clean_up()
-    raise SetupError(_obituary(signal.Signals(-code)))
-
-
-def _stop_signals() -> list[signal.Signals]:
-    """Those that nobody has claimed, so that nohup's choice to ignore one stands."""
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    return [number for number in numbers if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)]
-
-
-def _wait(child: int) -> int:
-    def pass_on(number: int, _: object) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(child, number)
-
-    for number in _stop_signals():
-        signal.signal(number, pass_on)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-
-def _clean_up() -> None:
-    if scratch := _SCRATCH.read():
-        shutil.rmtree(scratch, ignore_errors=True)
-    if folder := NEW_FOLDER.read():
+        nonlocal interrupted_at
+        if loading or time.monotonic() - interrupted_at > _PATIENCE_SECONDS:
+            raise KeyboardInterrupt  # Nothing has been found yet, or the child is stuck.
+        interrupted_at = min(interrupted_at, time.monotonic())
         with contextlib.suppress(OSError):
-            Path(folder).rmdir()
+            os.write(requests.fileno(), b"!")
+
+    with _instead_of_keyboard_interrupt(interrupt):
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
+                requests.flush()
+            any(line.endswith(_GREETING) for line in replies)
+            while True:
+                try:
+                    message = pickle.load(replies)
+                except (EOFError, pickle.UnpicklingError):
+                    node = current_node.read(request.scratch / _NODE_FILE)
+                    raise SetupError(_crash_message(child.wait(), node)) from None
+                if isinstance(message, Report):
+                    return message
+                if isinstance(message, BaseException):
+                    raise message
+                phase, builds = message
+                loading &= phase.startswith("Loading")
+                try:
+                    progress(phase if interrupted_at == math.inf else _STOPPING, builds)
+                except KeyboardInterrupt:
+                    interrupt()
+        finally:
+            child.kill()
+            child.wait()
+            replies.close()
+            _remove_scratch(request)  # Here, where a repeated Ctrl-C cannot cut it short.
+            with contextlib.suppress(OSError):
+                requests.close()
 
 
-def _obituary(cause: signal.Signals) -> str:
-    if cause is signal.SIGKILL:
+def serve() -> None:
+    """The child's side."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2 if sys.stderr else os.open(os.devnull, os.O_WRONLY), 1)
+    replies.write(_GREETING)
+    request: Request = pickle.load(sys.stdin.buffer)
+    watcher = threading.Thread(target=_watch_parent, args=[request])
+    watcher.start()
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: setattr(request.clock, "interrupted", True))
+    if sys.platform != "win32":
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignores it, a worker's status would be lost.
+    if os.environ.get("BISECT_TRT_DEBUG"):
+        logging.getLogger("bisect_trt").addHandler(logging.StreamHandler())
+        logging.getLogger("bisect_trt").setLevel(logging.DEBUG)
+
+    def send(message: object) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            replies.write(pickle.dumps(message))
+            replies.flush()
+
+    try:
+        with machine_errors(request.directory):
+            current_node.keep_in(request.scratch / _NODE_FILE)
+        send(request.execute(lambda phase, builds: send((phase, builds))))
+    except (BisectError, KeyboardInterrupt) as error:
+        send(error)
+    except BaseException as error:
+        # Not every exception can be pickled, and none keeps its traceback.
+        if os.environ.get("BISECT_TRT_DEBUG"):
+            traceback.print_exc()
+        send(RuntimeError(repr(error)))
+    watcher.join()
+
+
+def _watch_parent(request: Request) -> None:
+    while sys.stdin.buffer.read(1):
+        request.clock.interrupted = True
+    # The parent ends this process before it closes the pipe, so it has been killed. The workers die with us.
+    _remove_scratch(request)
+    release_folder(request.directory, request.made_directory)
+    os._exit(3)
+
+
+def _remove_scratch(request: Request) -> None:
+    for _ in range(3):  # A worker that is about to die may still be adding files.
+        shutil.rmtree(request.scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _instead_of_keyboard_interrupt(handler: Callable[..., None]) -> Iterator[None]:
+    """Handle the signals that would raise KeyboardInterrupt in this thread. The caller's own handlers stand."""
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in STOP_SIGNALS if in_main and signal.getsignal(number) is signal.default_int_handler]
+    try:
+        for number in numbers:
+            signal.signal(number, handler)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
+
+
+def _crash_message(status: int, node: str | None) -> str:
+    cause = signal.Signals(-status).name if -status in set(signal.Signals) else None
+    if cause == "SIGKILL":
         return "The run was killed, most likely for lack of memory. Lower --memory-budget, or use smaller inputs."
-    if node := NODE.read():
+    how = f"died of {cause}" if cause else f"exited with status {status}"
+    if node:
         return (
-            f"ONNX Runtime itself died of {cause.name} at {node}, so there is no right answer to compare with. "
+            f"ONNX Runtime itself {how} at {node}, so there is no right answer to compare with. "
             "Check that node's inputs and attributes, or try another version of ONNX Runtime or --reference cpu."
         )
-    return f"The run died of {cause.name}. Run again with PYTHONFAULTHANDLER=1 to see where."
+    return f"The run {how}. Run again with PYTHONFAULTHANDLER=1 to see where."

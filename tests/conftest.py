@@ -4,15 +4,21 @@ import os
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import onnx
 import pytest
 
-from bisect_trt import Options, bisect
+from bisect_trt import Options
+from bisect_trt.api import bisect_with
 from bisect_trt.cli import main
+from bisect_trt.request import Request
 
 OLD_RUNTIME = "onnxruntime==1.23.2"
+
+# In this process, a run sees what a test has patched, and need not import onnx again.
+bisect = partial(bisect_with, Request.execute)
 
 
 @pytest.fixture
@@ -69,7 +75,7 @@ def command(capsys, tmp_path, monkeypatch):
     monkeypatch.delenv("BISECT_TRT_DEBUG", raising=False)
 
     def call(*words):
-        return main([str(word) for word in words]), *capsys.readouterr()
+        return main([str(word) for word in words], bisect), *capsys.readouterr()
 
     return call
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -84,6 +85,32 @@ def test_external_data(command, planted, tmp_path):
     assert [len(tensor.raw_data) > 0 for tensor in repro.graph.initializer] == [True, True]
 
 
+@pytest.mark.parametrize("backend", ["ort:cpu", "tensorrt-rtx"])
+def test_a_model_in_a_hugging_face_cache(run, tmp_path, request, backend):
+    if backend == "tensorrt-rtx":
+        request.getfixturevalue("rtx")
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main" / "onnx"
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    external(blobs)
+    for name, blob in (("model.onnx", "1f"), ("weights.bin", "2e")):
+        (blobs / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    report = run(snapshot / "model.onnx", backend=backend, build_only=backend != "ort:cpu")
+    assert report.verdict == "agree", report.summary
+
+
+def test_file_names_that_are_not_utf8(command, tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    (tmp_path / f"{name}.onnx").write_bytes(MODEL.read_bytes())
+    (tmp_path / f"{name}.npz").write_bytes(INPUTS.read_bytes())
+    for words in ([f"{name}.onnx"], [MODEL, "-o", name]):
+        status, _, err = command(*words, *CPU)
+        assert (status, "caf\\xe9" in err, "is not UTF-8" in err) == (2, True, True), err
+    assert len(list(tmp_path.iterdir())) == 2
+    assert command(MODEL, "--input", f"{name}.npz", *CPU)[0] == 0
+
+
 def write(content):
     return lambda folder: (folder / "model.onnx").write_bytes(content)
 
@@ -99,6 +126,7 @@ BAD_MODELS = {
     "truncated": write(MODEL.read_bytes()[:5000]),
     "git lfs pull": write(b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"),
     "zip archive": write(INPUTS.read_bytes()),
+    ".ort format": write(b"\x14\0\0\0ORTM" + bytes(64)),
     "'gone.bin' is missing": lambda folder: external(folder, "gone.bin"),
     "'../weights.bin' leaves the model's folder": lambda folder: external(folder, "../weights.bin"),
     "weights.bin' leaves": lambda folder: external(folder, str(folder / "weights.bin")),
@@ -173,6 +201,15 @@ def test_a_missing_runtime_gets_the_command_that_installs_it(command, old_python
     assert (status, json.loads(out)["verdict"], hint in err) == (3, "inconclusive", True), err
 
 
+def test_raw_bytes_that_fit_through_a_dynamic_axis_name_the_other_types(run, tmp_path):
+    model = parse("g (float[N,60] x) => (float[N,60] y) { y = Tanh(x) }")
+    np.ones((1, 60)).tofile(tmp_path / "x.bin")
+    notice = " ".join(run(model, tmp_path / "x.bin").notices)
+    assert "float32 values of shape 2x60. That assumes" in notice
+    assert "1x60 float64 or 4x60 float16 or 8x60 uint8" in notice
+    assert "float64" not in " ".join(run(model, tmp_path / "x.bin", opt_shapes="x:2x60").notices)
+
+
 def test_the_first_failing_sample_is_searched(run):
     model = parse("g (float[8] x) => (float[8] y) { a = Relu(x) y = Neg(a) }")
     samples = [{"x": -np.ones(8, np.float32)}, {"x": np.ones(8, np.float32)}, {"x": normal(8)}]
@@ -204,6 +241,29 @@ def test_a_full_disk_gets_a_clear_error(saved, tmp_path):
         ["sh", "-c", 'ulimit -f 2048; exec "$@"', "sh", *map(str, words)], capture_output=True, text=True
     )
     assert (done.returncode, "The disk is full" in done.stderr) == (3, True), done.stderr
+
+
+def test_a_disk_that_is_full_from_the_start(saved, tmp_path):
+    words = [sys.executable, "-m", "bisect_trt", saved(chain(3)), *CPU, "-o", tmp_path / "out"]
+    done = subprocess.run(
+        ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh", *map(str, words)], capture_output=True, text=True
+    )
+    assert (done.returncode, "The disk is full" in done.stderr) == (3, True), done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"), [("pipe", "pipe was closed"), ("/dev/full", "No space left"), ("pipe for both", "")]
+)
+def test_output_that_cannot_be_written_still_leaves_the_report(saved, tmp_path, output, cause):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "bisect_trt", saved(chain(3)), *CPU, "-o", tmp_path / "out"]
+    with os.fdopen(writer, "w") as pipe, Path("/dev/full").open("w") as full:
+        stdout = full if output == "/dev/full" else pipe
+        done = subprocess.run(words, stdout=stdout, stderr=subprocess.PIPE if cause else pipe, text=True)
+    assert (done.returncode, cause in (done.stderr or "")) == (3, True), done.stderr
+    assert json.loads((tmp_path / "out" / "report.json").read_text())["verdict"] == "agree"
 
 
 @pytest.mark.parametrize(

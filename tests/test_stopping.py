@@ -1,17 +1,21 @@
-"""A command that is interrupted, is killed or dies."""
+"""A run that is interrupted, is killed or dies."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx
 import psutil
 import pytest
-from graphs import chain
+from graphs import chain, normal, parse
 
-from bisect_trt import load_report
+from bisect_trt import InputError, Options, SetupError, bisect, load_report
+from bisect_trt.request import InterruptibleClock
 
 CPU = ("--backend", "ort:cpu")
 
@@ -30,11 +34,15 @@ def slow_search(planted, saved, tmp_path, *flags):
     return process, process.children(recursive=True)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "Ctrl-C", "--time-limit=10"], ids=str)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "Ctrl-C", "Ctrl-C again", "--time-limit=10"], ids=str)
 def test_stopping_early_keeps_the_best_repro_and_leaves_nothing_behind(planted, saved, tmp_path, stop):
     process, children = slow_search(planted, saved, tmp_path, *([stop] if str(stop).startswith("--") else []))
     if stop == "Ctrl-C":
         os.killpg(process.pid, signal.SIGINT)
+    elif stop == "Ctrl-C again":
+        while process.poll() is None:
+            os.killpg(process.pid, signal.SIGINT)
+            time.sleep(0.02)
     elif not isinstance(stop, str):
         process.send_signal(stop)
     assert "Traceback" not in process.communicate(timeout=60)[1]
@@ -53,6 +61,37 @@ def test_a_killed_run_takes_its_worker_with_it(planted, saved, tmp_path):
     psutil.wait_procs(children, timeout=5)
     assert children
     assert all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children)
+    assert not list((tmp_path / "scratch").iterdir())
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_in_use_is_refused_and_a_dead_claim_says_how_to_go_on(planted, saved, tmp_path, command):
+    (tmp_path / "out").mkdir()
+    process, children = slow_search(planted, saved, tmp_path)
+    status, _, err = command(saved(chain(3)), *CPU, "-o", "out")
+    assert (status, "in use by another run" in err) == (2, True), err
+    process.suspend()
+    for each in (*children[:1], process):
+        each.kill()
+    process.communicate()
+    status, _, err = command(saved(chain(3)), *CPU, "-o", "out")
+    assert (status, "if that run was killed, delete the folder" in err) == (2, True), err
+
+
+def test_ctrl_c_at_any_point_saves_a_report_and_keeps_what_was_found(run, monkeypatch):
+    def stopped_at(last):
+        checks = itertools.count()
+        with monkeypatch.context() as patch:
+            patch.setattr(InterruptibleClock, "interrupted", property(lambda _: next(checks) >= last))
+            report = run(chain(4), None, [{"effect": "zero", "nodes": ["n2"]}], anonymize=True, workaround=True)
+        assert load_report(report.directory).verdict == report.verdict
+        assert all((report.directory / finding.repro).exists() for finding in report.findings)
+        return report.verdict, next(checks)
+
+    verdict, total = stopped_at(float("inf"))
+    verdicts = [stopped_at(last)[0] for last in (0, total // 2, total * 3 // 4, total - 1)]
+    assert (verdict, verdicts[0], verdicts[-1]) == ("fault", "inconclusive", "fault")
+    assert "agree" not in verdicts
 
 
 def test_a_run_that_is_killed_for_memory_says_so_and_leaves_nothing_behind(planted, saved, tmp_path):
@@ -65,43 +104,74 @@ def test_a_run_that_is_killed_for_memory_says_so_and_leaves_nothing_behind(plant
     assert not (tmp_path / "out").exists()
 
 
-def doomed(saved, tmp_path, model, preamble):
-    """Runs the command after some code that makes it die."""
-    (tmp_path / "scratch").mkdir()
-    script = f"import atexit, os, sys\n{preamble}\nfrom bisect_trt.cli import program\nsys.exit(program())"
+@pytest.fixture
+def doomed(tmp_path, monkeypatch):
+    """Has the run's process, and neither the caller nor a worker, start with some code."""
+
+    def plant(code):
+        for name in ("scratch", "hook"):
+            (tmp_path / name).mkdir()
+        hook = f"import atexit, os, sys\nif 'bisect_trt.supervisor' in ' '.join(sys.orig_argv): exec({code!r})"
+        (tmp_path / "hook" / "sitecustomize.py").write_text(hook)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hook"), prepend=os.pathsep)
+        monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+
+    return plant
+
+
+def run_command(saved, tmp_path, model, preamble=""):
+    script = f"import os, sys\n{preamble}\nfrom bisect_trt.cli import program\nsys.exit(program())"
     words = [sys.executable, "-c", script, saved(model), *CPU, "-o", tmp_path / "out"]
-    environment = {**os.environ, "TMPDIR": str(tmp_path / "scratch")}
-    return subprocess.run(list(map(str, words)), capture_output=True, text=True, env=environment, cwd=tmp_path)
+    return subprocess.run(list(map(str, words)), capture_output=True, text=True)
 
 
 ABORT_IN_SESSION = """
-def plant():
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-    onnxruntime.InferenceSession.run = lambda *_: os.abort()
-os.register_at_fork(after_in_child=plant)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+onnxruntime.InferenceSession.run = lambda *_: os.abort()
 """
 
 
 @pytest.mark.parametrize("own_folder", [False, True])
-def test_a_crash_of_the_reference_names_its_node(saved, tmp_path, own_folder):
+def test_a_crash_of_the_reference_names_its_node(doomed, saved, tmp_path, own_folder):
     model = chain(3)
     model.graph.node[0].name = "größe\x1b[2J"
     if own_folder:
         (tmp_path / "out").mkdir()
-    done = doomed(saved, tmp_path, model, ABORT_IN_SESSION)
+    doomed(ABORT_IN_SESSION)
+    done = run_command(saved, tmp_path, model)
     assert done.returncode == 3
     assert "ONNX Runtime itself died of SIGABRT at 'größe\\x1b[2J'" in done.stderr
     assert not list((tmp_path / "scratch").iterdir())
     assert (tmp_path / "out").exists() == own_folder
 
 
-def test_a_crash_after_the_report_leaves_the_verdict_standing(saved, tmp_path):
-    done = doomed(saved, tmp_path, chain(3), "os.register_at_fork(after_in_child=lambda: atexit.register(os.abort))")
+def test_a_crash_of_the_reference_spares_the_calling_program(doomed, saved, tmp_path):
+    doomed(ABORT_IN_SESSION)
+    with pytest.raises(SetupError, match="died of SIGABRT at 'n0'"):
+        bisect(saved(chain(3)), None, tmp_path / "out", Options(backend="ort:cpu"))
+
+
+def test_a_crash_after_the_report_leaves_the_verdict_standing(doomed, saved, tmp_path):
+    doomed("print('a hook that prints', flush=True); atexit.register(os.abort)")
+    done = run_command(saved, tmp_path, chain(3))
     assert (done.returncode, done.stdout.startswith("AGREE")) == (0, True), done.stdout
 
 
 def test_a_process_that_has_threads_is_not_forked(saved, tmp_path):
     thread = "import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
-    done = doomed(saved, tmp_path, chain(3), f"{thread}\nos.register_at_fork(before=os.abort)")
+    done = run_command(saved, tmp_path, chain(3), f"{thread}\nos.register_at_fork(before=os.abort)")
     assert done.returncode == 0, done.stderr
+
+
+def test_arrays_progress_and_errors_cross_to_a_calling_thread(saved, tmp_path):
+    model, x = saved(parse("g (float[512,512] x) => (float[512,512] y) { y = Neg(x) }")), normal(512, 512)
+    np.savez(tmp_path / "x.npz", x=x)
+    options, phases = Options(backend="ort:cpu", expected={"y": -x}), []
+    with np.load(tmp_path / "x.npz") as arrays, ThreadPoolExecutor() as pool:
+        call = pool.submit(bisect, model, arrays, tmp_path / "out", options, lambda phase, _: phases.append(phase))
+        report = call.result()
+    assert (report.verdict, len(report.rows), phases[0]) == ("agree", 1, "Loading the model")
+    with pytest.raises(InputError, match="'x'"):
+        bisect(model, {"x": x[0]}, tmp_path / "refused", options)
+    assert not (tmp_path / "refused").exists()

@@ -72,6 +72,11 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise InputError(f"{name} is a zip archive (a checkpoint or an npz?), not an ONNX model. Export it to ONNX.")
     if content.startswith((b"ptrt", b"ftrt")):
         raise InputError(f"{name} is a TensorRT engine. Give the ONNX model it was built from, and --engine.")
+    if content[4:8] == b"ORTM":
+        raise InputError(
+            f"{name} is in ONNX Runtime's own .ort format, which TensorRT cannot read. "
+            "Give the .onnx file that it was converted from."
+        )
     broken = InputError(
         f"{name} is not a valid ONNX model: it is truncated, corrupt, nested too deeply or of another format. "
         "Export or download it again."

@@ -2,39 +2,58 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import math
 import os
-import tempfile
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..results import SCHEMA_VERSION, Diagnosis, Finding, NodeRef, Report, Row, Workaround
+from ..runtime.child.machine import DISK_FULL
 from ..text import quoted
 
 DEFAULT_NAME = "bisect-trt-report"
+_MARKER = ".running"
 
 Record = TypeVar("Record")
 
 
 def claim_folder(wanted: Path | None) -> tuple[Path, bool]:
-    """A folder to write into, and whether it was made here."""
+    """A folder that is this run's alone until `release_folder`, and whether it was made here."""
     names = (Path(DEFAULT_NAME if number == 1 else f"{DEFAULT_NAME}-{number}") for number in itertools.count(1))
     for folder in [wanted] if wanted else names:
         try:
             made = not (wanted and folder.is_dir() and not any(folder.iterdir()))
             if made:
                 folder.mkdir(parents=True)
-            tempfile.TemporaryFile(dir=folder).close()
-            return folder, made
+            (folder / _MARKER).touch(exist_ok=False)  # Only one of several runs can create it.
+            if len(list(folder.iterdir())) == 1:
+                return folder, made
+            release_folder(folder, made=False)  # Another run finished here since the folder was seen empty.
         except FileExistsError:
             continue
         except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
             raise InputError(f"Cannot write to {quoted(str(folder))}: {error.strerror}. Choose another -o.") from error
-    raise InputError(f"{quoted(str(wanted))} already exists and is not an empty folder. Choose another -o.")
+    if (folder / _MARKER).exists():
+        raise InputError(
+            f"{quoted(str(folder))} is in use by another run. Choose another -o or, if that run was killed, "
+            "delete the folder."
+        )
+    raise InputError(f"{quoted(str(folder))} already exists and is not an empty folder. Choose another -o.")
+
+
+def release_folder(folder: Path, made: bool) -> None:
+    """Remove the claim, and the folder too if this run made it and wrote nothing."""
+    with contextlib.suppress(OSError):
+        (folder / _MARKER).unlink()
+        if made:
+            folder.rmdir()
 
 
 def report_json(report: Report) -> str:

@@ -24,8 +24,8 @@ from ..errors import SetupError
 from ..model.graph import Graph, Node
 from ..model.save import INVALID_MODEL
 from ..model.values import BFLOAT16, FLOAT32, HALF_TYPES, Value, element_type, is_packed
-from ..supervisor import NODE
 from ..text import printable
+from . import current_node
 from .child.install import install_hint
 
 _MOST_SESSIONS = 192
@@ -96,11 +96,11 @@ class Kernels:
     def run(self, node: Node, graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
         """The node's named outputs. `inputs` has None for an omitted optional input."""
         _refuse_traps(node, inputs)
-        NODE.write(repr(node))
+        current_node.enter(node.op_type, node.name)
         try:
             return self._run(node, graph, inputs)
         finally:
-            NODE.write("")
+            current_node.leave()
 
     def _run(self, node: Node, graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
         present = _present(inputs)

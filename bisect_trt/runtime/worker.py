@@ -20,6 +20,7 @@ from typing import Any
 from ..clock import Clock
 from ..errors import InputError, SetupError
 from ..text import printable, quoted
+from .child.machine import DISK_FULL
 from .child.wire import PREFIX
 from .outcome import BREAKDOWNS, Outcome, TensorFile
 
@@ -63,6 +64,8 @@ class Worker:
                     start_new_session=True,
                 )
         except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
             raise InputError(
                 f"The interpreter {quoted(python)} cannot be started: {error.strerror}. Give the path of a Python."
             ) from error
