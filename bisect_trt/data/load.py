@@ -62,6 +62,11 @@ def load_inputs(
         return samples
 
 
+def count_outputs(source: Source | Sequence[Source], specs: Sequence[TensorSpec]) -> int:
+    """The number of samples whose outputs `source` holds."""
+    return len(_gather_outputs(source, specs))
+
+
 def load_outputs(
     source: Source | Sequence[Source], specs: Sequence[TensorSpec], sample_index: int = 0, lenient: bool = False
 ) -> Sample:
@@ -70,9 +75,8 @@ def load_outputs(
     When `lenient`, an array of the wrong shape or type comes back as it is, and raw data of the wrong length as
     flat uint8.
     """
-    sources = [source] if isinstance(source, str | os.PathLike | Mapping) else source
+    drafts = _gather_outputs(source, specs)
     with _reading_files():
-        drafts = _gather(sources, specs, "output")
         if not 0 <= sample_index < len(drafts):
             raise InputError(
                 f"The outputs of sample {sample_index + 1} are needed, but the data holds "
@@ -102,6 +106,11 @@ def _reading_files() -> Iterator[None]:
         raise SetupError(
             "The data does not fit in this machine's memory. Use fewer samples or a smaller batch."
         ) from None
+
+
+def _gather_outputs(source: Source | Sequence[Source], specs: Sequence[TensorSpec]) -> list[_Draft]:
+    with _reading_files():
+        return _gather([source] if isinstance(source, str | os.PathLike | Mapping) else source, specs, "output")
 
 
 def _gather(sources: Sequence[Source], specs: Sequence[TensorSpec], role: Role) -> list[_Draft]:
