@@ -179,6 +179,7 @@ def examine(case):
         python.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
         python.chmod(0o755)
     options = Options(backend="ort:cpu", python=python, fp16=case.subject.precision == "fp16")
+    shutil.rmtree(folder / case.id, ignore_errors=True)  # The report that --keep kept of an earlier run of this fault.
     try:
         report = bisect(folder / "model.onnx", folder / "inputs.npz", folder / case.id, options)
     except Exception as error:  # It is counted, and the other runs go on.
