@@ -18,12 +18,14 @@ from graphs import chain, normal, parse
 from markdown_it import MarkdownIt
 
 from bisect_trt import load_report
+from bisect_trt.clock import OutOfTime
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.report import bundle
+from bisect_trt.report import anonymize, bundle
 from bisect_trt.report.commands import Recipe, trtexec_command
 from bisect_trt.runtime.backend import Runtime
 from bisect_trt.runtime.outcome import Outcome
+from bisect_trt.runtime.script import Script
 from bisect_trt.search.oracle import Probe
 from bisect_trt.settings import Settings
 
@@ -260,3 +262,53 @@ def test_a_fault_that_does_not_survive_anonymising_is_reported_as_unverified(run
     assert (finding.cause.name, finding.verified) == ("secret", False)
     with zipfile.ZipFile(report.directory / finding.zip) as archive:
         assert not any(b"secret" in archive.read(name) for name in archive.namelist())
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, OutOfTime])
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(anonymize, "_runs"), (bundle, "save_model"), (Script, "run"), (bundle, "why"), (bundle, "_zip")],
+    ids=["anonymising", "saving", "verifying", "explaining", "zipping"],
+)
+def test_stopping_while_a_finding_is_written_keeps_it_and_keeps_it_private(run, monkeypatch, stop, owner, step):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise stop
+
+    monkeypatch.setattr(owner, step, interrupt)
+    model = parse("g (float[8] SECRET_x) => (float[8] SECRET_y) { SECRET_y = Neg(SECRET_x) }")
+    report = load_report(run(model, None, [{"effect": "zero", "ops": ["Neg"]}], anonymize=True).directory)
+    (finding,) = report.findings
+    assert (report.exit_status, finding.cause.name, finding.verified) == (1, "SECRET_y", step == "why")
+    assert "report.md" in zipfile.ZipFile(report.directory / finding.zip).namelist()
+    loose = [file.read_bytes() for file in (report.directory / "finding-1").iterdir()]
+    assert b"SECRET" not in b"".join([*contents(report.directory / finding.zip), *loose])
+
+
+def test_weights_and_labels_in_attributes_are_replaced(run):
+    text = """g (float[4, 2] x) => (string[4] label, float[4, 2] y) {
+        label, y = ai.onnx.ml.LinearClassifier<coefficients = [1234.5, 2.5, -3.5, 4.5], intercepts = [4321.5, 1.5],
+            classlabels_strings = ["SECRET_a", "SECRET_b"]>(x) }"""
+    fault = {"effect": "crash", "ops": ["LinearClassifier"]}
+    report = run(parse(text, domains=["ai.onnx.ml"]), None, [fault], anonymize=True)
+    (finding,) = report.findings
+    assert (finding.verified, finding.real_values[1:]) == (True, [])
+    everything = b"".join(contents(report.directory / finding.zip))
+    for secret in (b"SECRET", b"1234.5", np.float32(1234.5).tobytes(), np.float32(4321.5).tobytes()):
+        assert secret not in everything
+
+
+def test_a_tree_keeps_only_its_structure_and_says_so(run):
+    text = """g (float[4, 2] x) => (float[4, 1] y) { y = ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1,
+        nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [1, 0, 0],
+        nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values = [0.125, 0.0, 0.0],
+        nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 0, 0],
+        target_treeids = [0, 0], target_nodeids = [1, 2], target_ids = [0, 0], target_weights = [1.25, 7.25]>(x) }"""
+    model = parse(text, domains=["ai.onnx.ml"])
+    report = run(model, None, [{"effect": "shift", "ops": ["TreeEnsembleRegressor"]}], anonymize=True)
+    (finding,) = report.findings
+    (node,) = onnx.load(report.directory / finding.repro).graph.node
+    kept = {item.name for item in node.attribute if item in model.graph.node[0].attribute} - {"n_targets"}
+    assert finding.verified
+    assert not kept & {"nodes_values", "target_weights"}
+    assert {re.search("'(.*?)'", item)[1] for item in finding.real_values[1:]} == kept

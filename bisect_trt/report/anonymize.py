@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from ..clock import OutOfTime
 from ..model.case import Case
 from ..model.graph import Graph, nested_nodes
 from ..model.operators import is_setting
@@ -30,6 +29,11 @@ _SEEDS = 3
 # A model with seeded random weights must not get those same weights back.
 _SALT = 0x5EED_0FF
 _CUSTOM = "custom operators"
+# The type in which each kind of attribute is replaced, by its field.
+_LISTS = {"floats": np.float32, "ints": np.int64, "strings": object}
+# Among attributes, lists of floats are data but for these, and lists of integers and text are data only if they match.
+_FLOAT_SETTINGS = ("scales", "kernel_params", "activation_alpha", "activation_beta")
+_DATA = re.compile("classlabels|cats_|keys_|values_|vocabulary|pool_|imputed_|stopwords")
 _PATH = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\:'\"]+)+[/\\]")
 
 
@@ -42,8 +46,8 @@ class Anonymous:
     real: list[str]
 
 
-def anonymize(fault: Fault, oracle: Oracle) -> Anonymous:
-    """If the fault does not survive, or time runs out, the result is as private as ever and just fails to verify."""
+def anonymize(fault: Fault, oracle: Oracle, search: bool) -> Anonymous:
+    """If the fault does not survive, or there is no `search`, the result is as private as ever, and not verified."""
     source = fault.probe.case
     plain = _Scrubber(source, (), 0)
     names = frozenset(name for pair in plain.operators.items() for name in pair)
@@ -61,13 +65,9 @@ def anonymize(fault: Fault, oracle: Oracle) -> Anonymous:
             return True
         return False
 
-    try:
-        if not any(survives(plain.structural, seed) for seed in range(_SEEDS)) and survives(plain.replaceable):
-            free = [name for name in plain.replaceable if name not in plain.structural]
-            halve(free, lambda real: real if survives({*real, *plain.structural}) else None)
-    except (OutOfTime, KeyboardInterrupt):
-        oracle.backend.abandon()
-        best = None
+    if search and not any(survives(plain.structural, seed) for seed in range(_SEEDS)) and survives(plain.replaceable):
+        free = [name for name in plain.replaceable if name not in plain.structural]
+        halve(free, lambda real: real if survives({*real, *plain.structural}) else None)
     if best is None:
         scrubber = _Scrubber(source, plain.structural, 0)
         best = scrubber, Probe(scrubber.case, dataclasses.replace(fault.probe.outcome, variants=[], log=""), None)
@@ -124,7 +124,7 @@ class _Scrubber:
 
     def _values(self, name: str, array: np.ndarray, weight: bool) -> np.ndarray:
         self.replaceable.append(name)
-        original = next(old for (_, old), new in self.names.items() if new == name)
+        original = next((old for (_, old), new in self.names.items() if new == name), None)
         if original in self._settings or (weight and array.dtype.kind in "ib" and array.ndim < 2 and array.size <= 8):
             self.structural.add(name)
         if name not in self._keep:
@@ -172,6 +172,7 @@ class _Scrubber:
                 names[:] = [self._name(prefix, name) for name in names]
             for attribute in message.attribute_proto:
                 attribute.name = self._name("a", attribute.name)
+                self._scrub_attribute(attribute, message.name, True)
 
     def _domain(self, domain: str) -> str:
         if domain in _STANDARD_DOMAINS or (_CUSTOM in self._keep and all(domain != own for own, _ in self._functions)):
@@ -205,6 +206,25 @@ class _Scrubber:
             array = array.astype({"f": np.float32, "S": object}.get(array.dtype.kind, array.dtype))
             node.attribute[0].CopyFrom(onnx.helper.make_attribute("value", numpy_helper.from_array(array)))
         node.domain = self._domain(node.domain)
-        for attribute in node.attribute:
-            if attribute.strings or (attribute.s and (calls or node.domain == "ai.onnx.ml")):
-                self.real.append(f"the text in the attribute {attribute.name!r} of {node.name}")
+        for attribute in () if custom else node.attribute:
+            self._scrub_attribute(attribute, node.name or node.output[0], calls or node.domain == "ai.onnx.ml")
+
+    def _scrub_attribute(self, attribute: onnx.AttributeProto, owner: str, any_may_be_data: bool) -> None:
+        """Weights and labels that are held in attributes, as ai.onnx.ml holds all of them."""
+        name = f"the attribute {attribute.name!r} of {owner}"
+        for field, dtype in _LISTS.items():
+            items = getattr(attribute, field)
+            data = attribute.name not in _FLOAT_SETTINGS if field == "floats" else _DATA.search(attribute.name)
+            if not items or (field == "ints" and not (data or any_may_be_data or len(items) > 8)):
+                continue
+            if not data:
+                self.structural.add(name)
+            values = self._values(name, np.array(items, dtype), False).tolist()
+            if name not in self._keep:
+                # Labels and keys have to differ from each other.
+                labels = {"ints": range(len(items)), "strings": [b"text%d" % index for index in range(len(items))]}
+                items[:] = labels.get(field, values)
+        if any_may_be_data and attribute.f:
+            attribute.f = float(self._values(name, np.array(attribute.f, np.float32), False))
+        if any_may_be_data and (attribute.s or attribute.name == "default_int64"):
+            self.real.append(name)

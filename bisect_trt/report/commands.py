@@ -14,19 +14,24 @@ import numpy as np
 
 from ..model.case import Shape
 from ..model.spec import TensorSpec
-from ..runtime.backend import Runtime
-from ..runtime.child.providers import PROVIDERS, provider_options
+from ..runtime.backend import RUN_TIMEOUT, Runtime
+from ..runtime.child.providers import PROVIDERS, provider_environment, provider_options
+from ..runtime.script import SOURCE, module_of
 from ..search.oracle import Probe
 from ..settings import Settings
 from ..text import shape_text
 
+_START_SECONDS = 300
 _BOUNDS = ("min", "opt", "max")
 _TRTEXEC_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a written repro is built and judged. `settings` has no precision flag where the graph was converted."""
+    """How a written repro is built and judged. `settings` has no precision flag where the graph was converted.
+
+    `timeout` is the limit in seconds for each stage but the run.
+    """
 
     probe: Probe
     expected: Mapping[str, np.ndarray]
@@ -35,6 +40,7 @@ class Recipe:
     plugins: list[str]
     tries: int
     timeout: float
+    run_timeout: float = RUN_TIMEOUT
 
     @property
     def runs(self) -> bool:
@@ -43,10 +49,7 @@ class Recipe:
 
     @property
     def tolerances(self) -> dict[str, tuple[float, float]]:
-        return {
-            name: (float(f"{found.atol:.2g}"), float(f"{found.rtol:.2g}"))
-            for name, found in self.probe.judgements.items()
-        }
+        return {name: (float(found.atol), float(found.rtol)) for name, found in self.probe.judgements.items()}
 
     @property
     def profile(self) -> dict[str, tuple[Shape, Shape, Shape]]:
@@ -56,23 +59,48 @@ class Recipe:
 
 
 def write_script(recipe: Recipe, folder: Path) -> None:
-    name, settings = recipe.runtime.name, recipe.settings
+    name, settings, probe = recipe.runtime.name, recipe.settings, recipe.probe
+    flags = {flag.upper(): True for flag in recipe.runtime.precision_flags if getattr(settings, flag)}
     config: dict[str, object] = {
-        "module": name.replace("-", "_") if recipe.runtime.is_tensorrt else "onnxruntime",
-        "builder_flags": {"TF32": settings.tf32, "FP16": settings.fp16, "BF16": settings.bf16, "INT8": settings.int8},
+        "failure": _recorded(probe),
+        "module": module_of(name),
+        "builder_flags": flags | ({} if settings.tf32 else {"TF32": False}),
+        "environment": provider_environment(name, settings.tf32),
         "opt_level": settings.opt_level,
         "workspace": settings.workspace,
-        "profile": recipe.probe.case.profile,
+        "profile": probe.case.profile,
         "plugins": recipe.plugins,
         "run": recipe.runs,
-        "tolerances": recipe.tolerances,
+        # Only the outputs that were wrong: rounding in another one is not this failure.
+        "tolerances": {
+            output: None if found.kind == "shape" else recipe.tolerances[output]
+            for output, found in probe.judgements.items()
+            if found.ratio > 1
+        },
         "tries": recipe.tries,
-        "timeout": recipe.timeout,
+        "timeouts": {"start": _START_SECONDS, "build": recipe.timeout, "run": recipe.run_timeout},
     }
     if name in PROVIDERS:
-        config["provider"] = PROVIDERS[name], provider_options(name, vars(settings), recipe.probe.case.profile)
+        config["provider"] = PROVIDERS[name], provider_options(name, vars(settings), probe.case.profile)
     (folder / "repro.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    (folder / "repro.py").write_bytes(Path(__file__).with_name("repro.py").read_bytes())
+    (folder / "repro.py").write_bytes(SOURCE.read_bytes())
+
+
+def _recorded(probe: Probe) -> dict[str, str] | None:
+    """The failure as repro.py words it, or None for an anonymised repro on which it was never seen."""
+    failure = probe.failure
+    if failure is None or not (failure.message or probe.judgements):
+        return None
+    if not failure.breaks:
+        return {"kind": "wrong result", "message": ""}
+    how = f"of {failure.signal}" if failure.signal else "with no signal"
+    messages = {
+        "crash": f"the process died {how} during the {failure.stage}",
+        "timeout": f"no answer during the {failure.stage}",
+    }
+    # Polygraphy follows a CUDA error with advice of its own.
+    start = "\n".join(failure.message.partition(" To figure out what")[0].splitlines()[:2])
+    return {"kind": failure.kind, "message": messages.get(failure.kind, start)}
 
 
 def polygraphy_command(recipe: Recipe, folder: Path) -> str:
@@ -102,7 +130,9 @@ def polygraphy_command(recipe: Recipe, folder: Path) -> str:
         words += ["--load-outputs", "expected.json"]
         for index, flag in enumerate(("--atol", "--rtol")):
             words += [flag, *(f"{name}:{limits[index]:g}" for name, limits in recipe.tolerances.items())]
-    return ("POLYGRAPHY_USE_TENSORRT_RTX=1 " if runtime.name == "tensorrt-rtx" else "") + shlex.join(words)
+    variables = provider_environment(runtime.name, settings.tf32)
+    variables |= {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if runtime.name == "tensorrt-rtx" else {}
+    return shlex.join([*(f"{name}={value}" for name, value in variables.items()), *words])
 
 
 def trtexec_command(recipe: Recipe, folder: Path) -> str:

@@ -45,7 +45,7 @@ def bug_report(
         escaped(finding.summary),
         *map(escaped, finding.notes),
         f"The model has the same fault in {counted(len(finding.also), 'more place')}." if finding.also else "",
-        "The repro was run again from these files in a fresh process, and failed in the same way."
+        "`repro.py` was run from this zip, and showed the fault."
         if finding.verified
         else "**The repro has not been confirmed from these files.**",
         fenced(finding.message) if finding.message else _worst_elements(recipe),
@@ -57,7 +57,8 @@ def bug_report(
         f"{files}, and `build.log` the verbose log. This is `repro.onnx`:",
         fenced(_shortened(_as_text(model), _MOST_TEXT_LINES)),
         "## Steps To Reproduce",
-        "In the unpacked folder, with numpy and the runtime installed. It exits with 1 while the fault is there:",
+        "In the unpacked folder, with numpy and the runtime installed. It exits with 1 for this fault, with 0 once "
+        "that is gone, and with 2 if it cannot tell:",
         fenced("python repro.py", "sh"),
         "With Polygraphy:",
         fenced(commands[0], "sh"),

@@ -24,8 +24,10 @@ from ..model.spec import TensorSpec
 from ..model.values import is_packed
 from ..settings import Settings
 from ..text import quoted
+from .child.providers import provider_environment
 from .child.wire import RAW_TYPES, write_tensors
 from .outcome import Outcome
+from .script import Script
 from .worker import Worker
 
 BUILD_TIMEOUT = 1800.0
@@ -102,7 +104,7 @@ class Ticket:
 
 
 class Backend:
-    """Workers have roles: "search" takes the probes, "confirm" the user's own model, and "fresh" one job only.
+    """Workers have roles: "search" takes the probes, and "confirm" the user's own model.
 
     `whole_builds` counts the builds of at least `whole_size` nodes.
     """
@@ -130,13 +132,14 @@ class Backend:
         self._workers: dict[str, Worker] = {}
         self._numbers = itertools.count()
         self._overlap = False
+        self._standby: Script | None = None
         self._environment = {
             "TMPDIR": str(scratch),
             "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY", "1"),
+            **provider_environment(name, tf32),
         }
         if name == "ort:tensorrt":
-            # That provider has no TF32 option, and builds its engine during the first run.
-            self._environment.update({} if tf32 else {"NVIDIA_TF32_OVERRIDE": "0"})
+            # That provider builds its engine during the first run.
             self.timeouts["run"] = self.timeouts["build"]
         self.worker("search")
 
@@ -192,8 +195,8 @@ class Backend:
         worker = self.worker(role)
         worker.submit(message, self.timeouts)
         started = self._clock.elapsed
-        if self._overlap and "fresh" not in self._workers:
-            self.worker("fresh")
+        if self._overlap and self._standby is None:
+            self._standby = self.script()
         self.builds += job.engine is None
 
         def finish() -> Outcome:
@@ -214,10 +217,8 @@ class Backend:
             )
             self.builds -= worker.reused
             self.whole_builds += len(case.graph.nodes) >= self.whole_size and job.engine is None and not worker.reused
-            if case.file is not None and role != "fresh":
+            if case.file is not None:
                 self.warnings.update(dict.fromkeys(outcome.warnings))
-            if role == "fresh":
-                worker.close()
             return outcome
 
         ticket = Ticket(worker, finish)
@@ -238,6 +239,12 @@ class Backend:
             self._workers[role] = worker
         return worker
 
+    def script(self) -> Script:
+        """A repro.py that waits for its zip: the one that was started ahead, if there is one. The caller closes it."""
+        script, self._standby = self._standby, None
+        folder = self._scratch / f"script-{next(self._numbers)}"
+        return script or Script(self._python, self.runtime.name, folder, self._clock, self._environment)
+
     def abandon(self) -> None:
         """End the jobs in flight, so that the workers' next answers are not stale ones."""
         for role, worker in list(self._workers.items()):
@@ -246,8 +253,8 @@ class Backend:
                 del self._workers[role]
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.close()
+        for process in filter(None, (*self._workers.values(), self._standby)):
+            process.close()
 
     def _write(self, case: Case, settings: Settings, job: Job, folder: Path) -> dict[str, Any]:
         path = case.file
