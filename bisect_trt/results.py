@@ -72,6 +72,15 @@ class Workaround:
 
 
 @dataclass
+class SampleResult:
+    """`error` is the largest relative L2 error of an output, or None for a sample that was not compared."""
+
+    name: str
+    verdict: Verdict
+    error: float | None = None
+
+
+@dataclass
 class Row:
     """One node of the divergence table, described by its worst output.
 
@@ -118,6 +127,8 @@ class Report:
     flags: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list, repr=False)
+    caveats: list[str] = field(default_factory=list)
+    samples: list[SampleResult] = field(default_factory=list)
 
     @property
     def exit_status(self) -> int:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .clock import Clock, OutOfTime
 from .compare.comparison import Judge
-from .compare.envelope import Tolerance
+from .compare.judgement import Tolerance
 from .data import Sample, Source, load_inputs
 from .diagnose.outside import Outside
 from .errors import InputError, SetupError
@@ -26,13 +27,14 @@ from .report.folder import save_report
 from .report.page import write_page
 from .report.verdict import conclude
 from .results import Report
-from .runtime.backend import Backend, Job
+from .runtime.backend import Backend
 from .runtime.child.machine import cuda_driver
 from .runtime.kernels import RunFailed
 from .runtime.reference import Reference
 from .search.investigation import Investigation
 from .search.oracle import Oracle, precision_of
 from .search.recording import Recording
+from .search.samples import Samples
 from .settings import Settings, parse_size
 from .text import counted, listing, printable
 from .version import VERSION
@@ -79,7 +81,9 @@ class Run:
         try:
             self._investigate(backend, cases)
         except (OutOfTime, KeyboardInterrupt) as stop:
-            report.summary = f"{_stopped(stop)} before anything could be compared."
+            report.summary = self._stopped(stop, "anything could be compared")
+            if any(sample.verdict == "fault" for sample in report.samples):
+                report.verdict = "fault"
         except SetupError as error:
             report.summary = str(error)
             error.report = self._save(backend)
@@ -106,8 +110,9 @@ class Run:
         low, best, high = given = [parse_shapes(text, flag, specs) for text, flag in zip(texts, FLAGS, strict=True)]
         dynamic = {spec.name for spec in specs if spec.dynamic}
         hints = {name: shape for name, shape in (high | low | best).items() if name in dynamic}
+        # The path is not resolved: in a Hugging Face cache, the external data lies beside the link.
         return [
-            (sample, Case(graph, sample.arrays, make_profile(given, specs, sample.arrays), model.resolve()))
+            (sample, Case(graph, sample.arrays, make_profile(given, specs, sample.arrays), model.absolute()))
             for sample in load_inputs(sources, specs, hints)
         ]
 
@@ -133,7 +138,9 @@ class Run:
         oracle = Oracle(backend, judge, self._settings, self._scratch, self._budget, self._phase)
         recording = _record(oracle, cases[0][1])
         outside = Outside(options, oracle)
-        outside.read(recording, 0)
+        outside.read(recording, len(cases))
+        samples = Samples([sample.label for sample, _ in cases], [case for _, case in cases])
+        report.samples = samples.results
         self._phase("Starting the backend")
         backend.check_settings(self._settings)
         self._describe(backend, reference)
@@ -141,53 +148,76 @@ class Run:
             report.notices.append(
                 f"{report.backend} takes precision from the model's types, so it got a converted graph."
             )
-        index = self._failing_sample(oracle, cases) if len(cases) > 1 and not recording.foreign else 0
-        if index:
-            recording = _record(oracle, cases[index][1])
-            outside.read(recording, index)
+        # The reference cannot vouch for the outputs of a model with random or unknown nodes, only for its parts.
+        screened = len(cases) > 1 and not recording.foreign
+        chosen = samples.screen(oracle, not options.build_only) if screened else list(range(len(cases)))
+        outside.run_engine(samples.cases)
+
+        investigations: dict[int, Investigation] = {}
+        stopped = None
+        try:
+            for index in chosen:
+                case = samples.cases[index]
+                recording = recording if recording.case is case else _record(oracle, case)
+                investigations[index] = investigation = Investigation(oracle, recording, options.build_only)
+                investigation.run()
+                if investigation.refuted_on_cpu():
+                    report.notices.append(
+                        "ONNX Runtime is wrong on CUDA for this model, so the reference ran on the CPU."
+                    )
+                    reference.kernels.device = "cpu"
+                    self._describe(backend, reference)
+                    oracle = oracle.with_settings(self._settings)
+                    investigations[index] = investigation = Investigation(oracle, _record(oracle, case))
+                    investigation.run()
+                samples.settle(index, investigation, options.build_only)
+                if investigation.faults:
+                    break
+                # Only the first that agrees and the first in doubt can come to be reported.
+                if any(bool(other.doubt) == bool(investigation.doubt) for other in list(investigations.values())[:-1]):
+                    del investigations[index]
+            report.diagnoses = outside.diagnose(samples)
+        except (OutOfTime, KeyboardInterrupt) as stop:
+            if not investigations:
+                raise
+            stopped = stop
+            backend.abandon()
+            list(investigations.values())[-1].salvage()
+        index, investigation = max(investigations.items(), key=lambda item: (bool(item[1].faults), bool(item[1].doubt)))
+        investigation.doubt = investigation.doubt or outside.doubt
+        self._describe_samples(samples, index, cases[index][0])
         borrowed = listing(sorted(reference.kernels.borrowed))
         if borrowed:
             report.notices.append(f"ONNX Runtime has no kernel for {borrowed} here, so ONNX's own reference ran those.")
-        report.sample = cases[index][0].label
-        report.notices[:0] = cases[index][0].notices
-        outside.run_engine(recording)
-
-        investigation = Investigation(oracle, recording, options.build_only)
-        stopped = None
-        try:
-            investigation.run()
-            if investigation.refuted_on_cpu():
-                report.notices.append("ONNX Runtime is wrong on CUDA for this model, so the reference ran on the CPU.")
-                reference.kernels.device = "cpu"
-                self._describe(backend, reference)
-                oracle = oracle.with_settings(self._settings)
-                investigation = Investigation(oracle, _record(oracle, recording.case))
-                investigation.run()
-            report.diagnoses = outside.diagnose(investigation)
-        except (OutOfTime, KeyboardInterrupt) as stop:
-            stopped = stop
-            backend.abandon()
-            investigation.salvage()
         self._clock.limit = options.time_limit or math.inf
         self._write_findings(oracle, investigation, isinstance(stopped, KeyboardInterrupt))
         report.notices += [*investigation.notices, *outside.notices]
-        conclude(report, investigation, options.build_only, _stopped(stopped) if stopped else None)
+        why = self._stopped(stopped, "the whole model was checked") if stopped else None
+        conclude(report, investigation, samples.cases, options.build_only, why)
         if options.workaround and investigation.faults and stopped is None:
             report.workaround = find_workaround(oracle, investigation, report.directory)
 
-    def _failing_sample(self, oracle: Oracle, cases: list[tuple[Sample, Case]]) -> int:
-        job = Job(run=not self._options.build_only, reuse=True)
-        for index, (sample, case) in enumerate(cases):
-            self._phase(f"Running sample {index + 1} of {len(cases)}")
-            probe = oracle.assess(case, oracle.backend.run(case, oracle.settings, job, "confirm"))
-            if not probe.passed or probe.outcome.status != "ran":
-                ordinal = f"Sample {index + 1} of {len(cases)} ({printable(sample.label)})"
-                self._report.notices.append(f"{ordinal} is the first that {'fails' if probe.failure else 'was tried'}.")
-                return index
-        self._report.notices.append(
-            f"The outputs agree on all {counted(len(cases), 'sample')}; the table is of the first."
+    def _describe_samples(self, samples: Samples, index: int, sample: Sample) -> None:
+        report, total = self._report, len(samples.cases)
+        report.sample = sample.label
+        ordinal = f"Sample {index + 1} of {total} ({printable(sample.label)})"
+        sentence = {
+            "fault": f"{ordinal} is the first that fails.",
+            "inconclusive": f"{ordinal} is the one that this verdict is about.",
+            "agree": f"{ordinal} is the one in the table; {samples.count('agree'):,} agree.",
+        }[samples.results[index].verdict]
+        report.notices[:0] = [*sample.notices, *([sentence] if total > 1 else [])]
+
+    def _stopped(self, stop: BaseException, goal: str) -> str:
+        cause = "The time limit ran out" if isinstance(stop, OutOfTime) else "The run was interrupted"
+        verdicts = Counter(sample.verdict for sample in self._report.samples)
+        if not verdicts.keys() - {"inconclusive"}:
+            return f"{cause} before {goal}."
+        failed = f" and {verdicts['fault']:,} failed" if verdicts["fault"] else ""
+        return (
+            f"{cause} before the check was complete. Of {counted(verdicts.total(), 'sample')}, "
+            f"{verdicts['agree']:,} passed{failed}."
         )
-        return 0
 
     def _write_findings(self, oracle: Oracle, investigation: Investigation, interrupted: bool) -> None:
         report, options = self._report, self._options
@@ -227,7 +257,3 @@ def _record(oracle: Oracle, case: Case) -> Recording:
             f"ONNX Runtime cannot run the model on this data, at {error}\n"
             "There is no right answer to compare with. Give real data with --input, or fix the export."
         ) from error
-
-
-def _stopped(stop: BaseException) -> str:
-    return "The time limit ran out" if isinstance(stop, OutOfTime) else "The run was interrupted"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,12 +14,17 @@ from ..model.graph import Graph, Node
 from ..model.values import Value, widen
 from ..runtime.kernels import CannotRun
 from ..runtime.reference import Hook, Lookup, Reference, given
-from .envelope import Envelope, Judgement, Tolerance
+from .envelope import Envelope
 from .formats import FP32, Precision
-from .noise import Noise
+from .judgement import Judgement, Tolerance
+from .metrics import classify, relative_error
+from .noise import Noise, is_exact
+from .picks import Uncertain, ranking_error, suppression_error
+from .power import CLOSE, only_nan, passes_decoy
 
 _SMOOTH_RUNS = 6
-_STEPPED_RUNS = 16
+# After a discrete step, and for single elements, a few runs can miss what rounding does.
+_MOST_RUNS = 16
 # More runs widen a smooth envelope by a small factor at most, so they cannot excuse an error this far outside it.
 _HOPELESS = 20.0
 # A node is blamed only well outside the envelope. Between the two lines, the answer is "inconclusive".
@@ -34,13 +41,16 @@ class Judge:
     def blame_ratio(self) -> float:
         return 1.0 if self.tolerance else _BLAME_RATIO
 
-    def compare(self, case: Case, expected: Mapping[str, Value] | None = None) -> Comparison:
+    def compare(self, case: Case, recorded: Lookup | None = None) -> Comparison:
         graph = case.graph
-        return Comparison(self, graph, graph.ancestors(graph.output_names), given(case), graph.output_names, expected)
+        return Comparison(self, graph, graph.ancestors(graph.output_names), given(case), graph.output_names, recorded)
 
 
 class Comparison:
-    """Raises CannotRun when the reference has no result. Noise runs are made only when a result needs them."""
+    """Raises CannotRun when the reference has no result. Noise runs are made only when a result needs them.
+
+    `recorded` looks up the nodes' results, where the reference has computed them before.
+    """
 
     def __init__(
         self,
@@ -49,20 +59,22 @@ class Comparison:
         nodes: Sequence[Node],
         lookup: Lookup,
         names: Sequence[str],
-        expected: Mapping[str, Value] | None = None,
+        recorded: Lookup | None = None,
     ) -> None:
         self.judge = judge
         self.coarsest = FP32
-        self._walk = graph, nodes, lookup, names
-        self._runs = 0
         self.stepped = False
+        self._runs = 0
         self._spare_small = False
-        values = {name: expected[name] for name in names} if expected else judge.reference.evaluate(*self._walk)
-        self.expected = _tensors(values)
+        self._pickers = {node.outputs[-1]: node for node in nodes if _picks(node) and node.outputs[-1] in names}
+        watched = [*names, *(name for node in self._pickers.values() for name in node.inputs)]
+        self._walk = graph, nodes, lookup, watched
+        values = {name: recorded(name) for name in watched} if recorded else judge.reference.evaluate(*self._walk)
         self._envelopes = {
             name: Envelope(array, judge.precision.storage(values[name].dtype) if values[name].is_float else None)
-            for name, array in self.expected.items()
+            for name, array in _tensors(values).items()
         }
+        self.expected = {name: self._envelopes[name].expected for name in names if name in self._envelopes}
 
     def rerun(self, hook: Hook) -> dict[str, np.ndarray]:
         return _tensors(self.judge.reference.evaluate(*self._walk, hook))
@@ -75,15 +87,53 @@ class Comparison:
     def rate(self, actual: Mapping[str, np.ndarray]) -> dict[str, Judgement]:
         """A judgement for each tensor that both sides have."""
         arrays = {name: widen(actual[name]) for name in self.expected if name in actual}
-        if self.judge.tolerance:
-            return {name: self.judge.tolerance.judge(self.expected[name], array) for name, array in arrays.items()}
         while True:
-            found = {name: self._envelopes[name].judge(array, not self.stepped) for name, array in arrays.items()}
-            ratio = worst(found)
-            most = _STEPPED_RUNS if self.stepped else 2 if ratio > _HOPELESS else _SMOOTH_RUNS
-            if ratio <= 1 or self._runs >= most:
-                return found
+            found = {name: self._judge(name, array) for name, array in arrays.items()}
+            if self.judge.tolerance or worst(found) <= 1 or self._runs >= self._runs_needed(found):
+                return {name: self._with_power(name, arrays[name], found[name]) for name in found}
             self._add_noise()
+
+    def _runs_needed(self, found: Mapping[str, Judgement]) -> int:
+        if self.stepped or all(item.element for item in found.values() if item.ratio > 1):
+            return _MOST_RUNS
+        return 2 if worst(found) > _HOPELESS else _SMOOTH_RUNS
+
+    def _with_power(self, name: str, actual: np.ndarray, found: Judgement) -> Judgement:
+        expected = self.expected[name]
+        tested = found.error > CLOSE and not self.judge.tolerance
+        powerless = found.ratio <= 1 and (
+            only_nan(expected) or (tested and passes_decoy(lambda decoy: self._judge(name, decoy), expected, actual))
+        )
+        return dataclasses.replace(found, powerless=powerless)
+
+    def _judge(self, name: str, actual: np.ndarray) -> Judgement:
+        expected = self.expected[name]
+        if self.judge.tolerance:
+            return self.judge.tolerance.judge(expected, actual)
+        ratio = self._pick_error(self._pickers[name], expected, actual) if name in self._pickers else None
+        if ratio is None:
+            return self._envelopes[name].judge(actual)
+        error = relative_error(expected, actual)
+        if ratio > 1:
+            return Judgement(classify(expected, actual), ratio, error)
+        return Judgement(None, ratio, min(error, 1), typical=min(error, 1), allowed=math.inf)
+
+    def _pick_error(self, node: Node, expected: np.ndarray, actual: np.ndarray) -> float | None:
+        """None where the indices have to be compared as they are."""
+        sources = [self._envelopes[name] for name in node.slots if name]
+        if any(source.shape_varies for source in sources) or np.array_equal(expected, actual):
+            return None
+        data, *others = (Uncertain(source.expected, source.reach()) for source in sources[:2])
+        if node.op_type == "NonMaxSuppression":
+            given = [self._envelopes[name].expected.item() if name else None for name in (*node.slots[2:], "", "", "")]
+            least = -math.inf if given[2] is None else given[2]
+            centred = bool(node.attribute("center_point_box"))
+            return suppression_error(actual, data, others[0], given[0] or 0, given[1] or 0.0, least, centred)
+        if node.op_type == "TopK":
+            return ranking_error(expected, actual, data, node.attribute("axis", -1), node.attribute("sorted", 1))
+        # ArgMax says which of equal values it picks, and between counts or simple fractions a tie is a real one.
+        exact = is_exact(data.values, self.coarsest) if data.values.dtype.kind == "f" else True
+        return None if exact else ranking_error(expected, actual, data, node.attribute("axis", 0), True)
 
     def _add_noise(self) -> None:
         for _ in range(2):
@@ -92,7 +142,7 @@ class Comparison:
                 self._spare_small = True
                 noisy = self._noisy_run()
             for name, envelope in self._envelopes.items():
-                envelope.add(noisy[name])
+                envelope.add(noisy[name], self.stepped)
             self._runs += 1
 
     def _noisy_run(self) -> dict[str, np.ndarray]:
@@ -101,10 +151,16 @@ class Comparison:
             noisy = self.rerun(noise)
         except CannotRun:
             # Rounding alone can break this graph, so any result is within its reach. No tensor has this shape.
-            noisy = {name: np.empty((*array.shape, 0)) for name, array in self.expected.items()}
+            noisy = {name: np.empty((*item.expected.shape, 0)) for name, item in self._envelopes.items()}
         self.stepped |= noise.stepped
         self.coarsest = noise.coarsest
         return noisy
+
+
+def _picks(node: Node) -> bool:
+    """Whether the node's last output is indices that it picked by value."""
+    outputs = {"TopK": 2, "ArgMax": 1, "ArgMin": 1, "NonMaxSuppression": 1}
+    return not node.domain and len(node.outputs) == outputs.get(node.op_type)
 
 
 def worst(judgements: Mapping[str, Judgement]) -> float:

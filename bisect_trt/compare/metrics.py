@@ -71,6 +71,20 @@ def distance(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray
     return total
 
 
+def carries(expected: np.ndarray, predicted: np.ndarray, actual: np.ndarray) -> bool:
+    """Whether the change from `expected` to `predicted` is in `actual`, and stands out of the rest of its error."""
+    if not relative_error(expected, predicted) or not relative_error(expected, actual):
+        return False
+    if not expected.shape == predicted.shape == actual.shape or expected.dtype == object:
+        return True  # Both differ from the reference, and nothing tells them apart.
+    with np.errstate(all="ignore"):
+        change, error = (
+            np.nan_to_num(as_numbers(array) - as_numbers(expected), posinf=0, neginf=0) for array in (predicted, actual)
+        )
+        share = change @ error / (change @ change)
+        return bool(share > 0.3 and np.abs(change).max() > 3 * norm(error - share * change) / math.sqrt(error.size))
+
+
 def classify(expected: np.ndarray, actual: np.ndarray) -> Kind:
     """How `actual` is wrong, given that it is."""
     if expected.shape != actual.shape:
@@ -78,9 +92,10 @@ def classify(expected: np.ndarray, actual: np.ndarray) -> Kind:
     if expected.dtype == object:
         return "mismatch"
     wanted, got = as_numbers(expected), as_numbers(actual)
-    if (np.isfinite(wanted) & ~np.isfinite(got)).any():
+    gap = difference(expected, actual)
+    if np.isinf(gap).any():
         return "nonfinite"
-    wrong = difference(expected, actual) > 0.1 * magnitudes(expected)
+    wrong = gap > 0.1 * magnitudes(expected)
     zeroed = np.count_nonzero(wrong & (got == 0))
     collapsed = zeroed and zeroed >= 0.9 * wrong.sum() and zeroed >= 0.25 * np.count_nonzero(wanted)
     return "zero" if collapsed and expected.dtype != bool else "mismatch"

@@ -66,9 +66,11 @@ class Noise(Hook):
             return self._before_step(node, slot, data, form, inputs)
         product, cancels = node.op_type in operators.PRODUCTS, node.op_type in operators.CANCELS
         if slot:
-            spared = _is_exact(data, form) or (product and data.size > _LARGEST_NOISY_WEIGHT)
+            spared = is_exact(data, form) or (product and data.size > _LARGEST_NOISY_WEIGHT)
             return data if spared else self._jitter(data, form.unit)
-        if _is_exact(data, form) and not cancels:
+        # These elements then stand in for the weights' rounding too, which differs from one term to the next.
+        cancels |= product and any(item and item.data.size > _LARGEST_NOISY_WEIGHT for item in inputs[1:2])
+        if is_exact(data, form) and not cancels:
             return data
         bias = _TRUNCATION if self._precision.may_use_tf32(node, value.dtype) else 0
         return self._jitter(data, form.unit * _summing_gain(node, inputs, form), not cancels, bias)
@@ -76,7 +78,7 @@ class Noise(Hook):
     def _before_step(
         self, node: Node, slot: int, data: np.ndarray, form: Format, inputs: list[Value | None]
     ) -> np.ndarray:
-        exact = _is_exact(data, form)
+        exact = is_exact(data, form)
         if node.op_type == "MaxPool" and len(node.outputs) == 1:
             return data
         self.stepped |= not exact
@@ -94,7 +96,10 @@ class Noise(Hook):
         form = self._used(self._precision.storage(value.dtype))
         if node.op_type in operators.MOVES or node.op_type in operators.STEPS or node.bodies:
             return data if node.op_type == "Constant" else _rounded(data, form)
-        if _is_exact(data, form):
+        if node.op_type in operators.LEAKS and data.ndim > 2:
+            peaks = np.abs(np.nan_to_num(data, posinf=0, neginf=0)).max(tuple(range(2, data.ndim)), keepdims=True)
+            data = (data + self._uniform(data.shape) * (peaks * form.unit / 2)).astype(data.dtype, copy=False)
+        if is_exact(data, form):
             return data
         noisy = self._jitter(data, form.unit)
         reach = 0.0
@@ -147,7 +152,7 @@ def _saturated(data: np.ndarray, target: np.dtype) -> np.ndarray:
     return np.asarray(np.clip(np.nan_to_num(data), float(limits.min), float(top)), data.dtype)
 
 
-def _is_exact(data: np.ndarray, form: Format) -> bool:
+def is_exact(data: np.ndarray, form: Format) -> bool:
     """Whether the tensor holds only counts and simple fractions, on which arithmetic does not round."""
     flat = data.reshape(-1)
     with np.errstate(all="ignore"):

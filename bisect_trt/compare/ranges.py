@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 import numpy as np
 
 from ..model import operators
 from ..model.graph import Node
-from ..model.values import Value, largest
+from ..model.values import Value, largest, widen
 from ..results import Blame
 from ..runtime.kernels import CannotRun
 from ..runtime.reference import Hook
 from .comparison import Comparison, worst
 from .formats import FP16, FP16_MAX, Precision
+from .metrics import difference, magnitudes
 
 # Below this, fp16 keeps fewer than five bits of a value.
 _FAINT = 2.0**-20
@@ -39,14 +40,14 @@ class Narrowing(Hook):
         self.inside: Node | None = None
         self._precision = precision
         self._nodes = nodes
-        self._saturate = saturate
+        self.saturate = saturate
 
     def before(self, node: Node, inputs: list[Value | None]) -> list[Value | None]:
         if self._nodes is not None and node not in self._nodes:
             return inputs
         if self.inside is None and inputs and self._overflows_inside(node, inputs[0]):
             self.inside = node
-        return [value and self._narrowed(node, value, self._saturate) for value in inputs]
+        return [value and self._narrowed(node, value, self.saturate) for value in inputs]
 
     def after(self, node: Node, inputs: list[Value | None], outputs: list[Value]) -> list[Value]:
         if node.op_type == "Constant" or (self._nodes is not None and node not in self._nodes):
@@ -71,13 +72,18 @@ class Narrowing(Hook):
         return averages and value.data.ndim > 0 and largest(np.abs(value.data).sum(-1)) > FP16_MAX
 
 
-def range_problem(comparison: Comparison) -> tuple[Blame, Node] | None:
-    """The node that takes these nodes out of fp16's range, if that alone is enough to make their results wrong."""
+def range_problem(comparison: Comparison, actual: Mapping[str, np.ndarray] | None = None) -> tuple[Blame, Node] | None:
+    """The node that takes these nodes out of fp16's range, if that alone is enough to make their results wrong.
+
+    It is no explanation if the backend's `actual` results are also wrong where the range makes no difference.
+    """
     for saturate in (False, True):
         narrowing = Narrowing(comparison.judge.precision, saturate=saturate)
         try:
             narrowed = comparison.rerun(narrowing)
             wrong = bool(narrowing.first) and worst(comparison.rate(narrowed)) > 1
+            if wrong and actual and not narrowing.inside and _wrong_elsewhere(comparison, narrowed, actual):
+                return None
         except CannotRun:
             wrong = bool(narrowing.first)
         if wrong:
@@ -86,3 +92,18 @@ def range_problem(comparison: Comparison) -> tuple[Blame, Node] | None:
         if "overflow" not in narrowing.first:
             break
     return ("overflow", narrowing.inside) if narrowing.inside else None
+
+
+def _wrong_elsewhere(
+    comparison: Comparison, narrowed: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]
+) -> bool:
+    rest = {}
+    for name, expected in comparison.expected.items():
+        if (
+            name in actual
+            and expected.dtype.kind == "f"
+            and expected.shape == narrowed[name].shape == actual[name].shape
+        ):
+            moved = difference(expected, narrowed[name]) > FP16.unit * magnitudes(expected)
+            rest[name] = np.where(moved.reshape(expected.shape), expected, widen(actual[name]))
+    return worst(comparison.rate(rest)) > comparison.judge.blame_ratio

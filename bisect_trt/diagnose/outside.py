@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..compare.comparison import Comparison, worst
-from ..compare.envelope import Judgement
 from ..compare.formats import FP16
+from ..compare.judgement import Judgement
 from ..compare.metrics import relative_error
-from ..data import load_outputs
+from ..compare.power import CLOSE, VISIBLE
+from ..data import count_outputs, load_outputs
 from ..errors import InputError, SetupError
 from ..model.case import Case
 from ..model.spec import TensorSpec
@@ -23,10 +26,11 @@ from ..results import Diagnosis
 from ..runtime.backend import Job
 from ..runtime.kernels import CannotRun
 from ..runtime.outcome import Outcome
-from ..search.investigation import Investigation
 from ..search.oracle import Oracle
 from ..search.recording import Recording
+from ..search.samples import Samples
 from ..text import error_text, printable, quoted
+from .hypotheses import is_numeric
 from .mistakes import explain_observed
 
 # trtexec prints six digits.
@@ -34,26 +38,26 @@ _TEXT_PRECISION = 2e-5
 
 
 class Outside:
+    """Compares the user's own outputs with the reference, on every sample. `doubt` says why that proved nothing."""
+
     def __init__(self, options: Options, oracle: Oracle) -> None:
         self.notices: list[str] = []
+        self.doubt: str | None = None
         self._options = options
         self._oracle = oracle
-        self._observed: dict[str, np.ndarray] = {}
-        self._expected: dict[str, np.ndarray] = {}
-        self._engine: Outcome | None = None
+        self._counts: dict[str, int] = {}
+        self._engine: list[Outcome] = []
 
-    def read(self, recording: Recording, sample: int) -> None:
-        """Load the user's outputs before the search, so that a bad file is refused at once."""
-        outlines = {name: recording.outline(name) for name in recording.graph.output_names}
-        specs = [TensorSpec(name, dtype, shape) for name, (dtype, shape) in outlines.items() if shape is not None]
-        self.notices = []
-        for source, arrays in ((self._options.observed, self._observed), (self._options.expected, self._expected)):
-            if source:
-                loaded = load_outputs(source, specs, sample, lenient=arrays is self._observed)
-                arrays.update(loaded.arrays)
-                self.notices += loaded.notices
+    def read(self, first: Recording, samples: int) -> None:
+        """Try the user's outputs before the search, so that a bad file is refused at once."""
+        for flag in ("observed", "expected"):
+            if source := getattr(self._options, flag):
+                self._counts[flag] = count = count_outputs(source, _output_specs(first))
+                self.notices += load_outputs(source, _output_specs(first), lenient=flag == "observed").notices
+                if count < samples:
+                    self.notices.append(f"--{flag} has outputs for only the first {count:,} of {samples:,} samples.")
 
-    def run_engine(self, recording: Recording) -> None:
+    def run_engine(self, cases: Sequence[Case]) -> None:
         if self._options.engine is None:
             return
         oracle, path = self._oracle, Path(self._options.engine)
@@ -61,88 +65,116 @@ class Outside:
         if not runtime.can_run:
             raise SetupError(f"The engine {name} cannot be run, since there is no GPU. Check nvidia-smi.")
         oracle.report("Running your engine")
-        self._engine = oracle.backend.run(recording.case, oracle.settings, Job(engine=path.resolve()))
-        message = printable(" ".join(self._engine.message.split()))
-        if self._engine.status == "bad_engine":
-            raise InputError(f"The engine {name} {why_unloadable(message, runtime.label)} It said: {message}")
-        if self._engine.status == "other_model":
-            raise InputError(f"{message}. Give the model that {name} was built from.")
-        if self._engine.status == "environment":
-            raise SetupError(message)
+        for case in cases:
+            outcome = oracle.backend.run(case, oracle.settings, Job(engine=path.resolve()))
+            message = printable(" ".join(outcome.message.split()))
+            if outcome.status == "bad_engine":
+                raise InputError(f"The engine {name} {why_unloadable(message, runtime.label)} It said: {message}")
+            if outcome.status == "other_model":
+                raise InputError(f"{message}. Give the model that {name} was built from.")
+            if outcome.status == "environment":
+                raise SetupError(message)
+            self._engine.append(outcome)
+            if outcome.status != "ran":
+                return
 
-    def diagnose(self, investigation: Investigation) -> list[Diagnosis]:
-        recording = investigation.recording
-        if not (self._observed or self._expected or self._engine):
-            return []
-        if recording.foreign:
-            investigation.doubt = (
-                "Your outputs could not be compared, because the model has random nodes or ones that ONNX Runtime "
-                "cannot run."
-            )
-            return []
-        self._oracle.report("Comparing your own outputs")
-        whole = investigation.whole
-        comparison = (whole and whole.comparison) or self._oracle.judge.compare(recording.case)
-        fresh = whole.actual if whole else {}
-        found = [*self._export(recording.case), *self._prebuilt(recording.case, comparison, fresh)]
-        return found + self._program(investigation, comparison, fresh)
+    def diagnose(self, samples: Samples) -> list[Diagnosis]:
+        """For each of the export, the engine and the program, what is wrong on the first sample that shows anything."""
+        counts = self._counts | ({"engine": len(self._engine)} if self._engine else {})
+        if "observed" in counts and samples.count("fault"):
+            self.notices.append("Your program's outputs were not diagnosed, since the backend itself is wrong here.")
+            del counts["observed"]
+        checks = {"expected": self._export, "engine": self._prebuilt, "observed": self._program}
+        diagnoses: list[Diagnosis] = []
+        remarks: dict[str, str] = {}
+        for index, case in enumerate(samples.cases[: max(counts.values(), default=0)]):
+            self._oracle.report("Comparing your own outputs")
+            recording = self._oracle.record(case)
+            if recording.foreign:
+                self.doubt = (
+                    "Your outputs could not be compared, because the model has random nodes or ones that ONNX Runtime "
+                    "cannot run."
+                )
+                return []
+            comparison = self._oracle.judge.compare(case, recording.lookup)
+            for flag in [flag for flag in checks if index < counts.get(flag, 0)]:
+                found = checks[flag](_Sample(index, recording, comparison, samples.outputs.get(index, {})))
+                if isinstance(found, str):
+                    remarks[flag] = found
+                    continue
+                where = f"On sample {index + 1} ({samples.results[index].name}): " if len(samples.cases) > 1 else ""
+                diagnoses += [dataclasses.replace(item, evidence=where + item.evidence) for item in found]
+                remarks.pop(flag, None)
+                del counts[flag]
+        self.notices += remarks.values()
+        return diagnoses
 
-    def _export(self, case: Case) -> list[Diagnosis]:
-        if not self._expected:
-            return []
+    def _load(self, flag: str, sample: _Sample) -> dict[str, np.ndarray]:
+        specs = _output_specs(sample.recording)
+        return load_outputs(getattr(self._options, flag), specs, sample.number, lenient=flag == "observed").arrays
+
+    def _export(self, sample: _Sample) -> list[Diagnosis] | str:
+        """Like the other checks, it gives a remark for outputs that are right, and no diagnosis for a doubt."""
         # Training frameworks use TF32 on a GPU by default.
-        judge = self._oracle.judge
+        judge, case = self._oracle.judge, sample.recording.case
         judge = dataclasses.replace(judge, precision=dataclasses.replace(judge.precision, tf32=True))
-        judgements = judge.compare(case).rate(self._expected)
-        if worst(judgements) <= 1:
-            self.notices.append("ONNX Runtime matches the training framework's outputs, so the export is sound.")
-            return []
-        return [
-            Diagnosis(
-                "export",
-                f"The export is at fault: ONNX Runtime already differs from the framework, {_how(judgements)}.",
-                "Export in eval mode, heed the exporter's tracing warnings, and check that both got the same input.",
-            )
-        ]
+        judgements = judge.compare(case, sample.recording.lookup).rate(self._load("expected", sample))
+        quantized = any(
+            p.op_type.endswith("uantizeLinear") for p in case.graph.reached(n.proto for n in case.graph.nodes)
+        )
+        doubtful = {} if judge.tolerance else _doubtful(judgements)
+        if worst(judgements) > 1 or (doubtful and quantized):
+            evidence = f"ONNX Runtime already differs from the framework, {_how(judgements)}."
+            fix = "Export in eval mode, heed the exporter's tracing warnings, and check that both got the same input."
+            if quantized:
+                fix = "If those outputs are the float model's, this is what the quantisation loses: calibrate it again."
+            return [Diagnosis("export", f"The export is at fault: {evidence}", fix)]
+        if doubtful:
+            return self._undecided("The framework's outputs", doubtful)
+        error = max((found.error for found in judgements.values()), default=0)
+        if error > CLOSE:
+            return f"ONNX Runtime is {error_text(error)} off the framework's outputs, which is within rounding's reach."
+        return "ONNX Runtime matches the training framework's outputs, so the export is sound."
 
-    def _prebuilt(self, case: Case, comparison: Comparison, fresh: Mapping[str, np.ndarray]) -> list[Diagnosis]:
-        engine = self._engine
-        if engine is None:
-            return []
+    def _prebuilt(self, sample: _Sample) -> list[Diagnosis] | str:
+        engine, comparison = self._engine[sample.number], sample.comparison
         rebuild = "Build the engine again from this model, with the flags and profile used here."
         if engine.status != "ran":
             return [Diagnosis("engine", f"Your engine fails on these inputs: {printable(engine.message)}", rebuild)]
         judgements = comparison.rate(engine.outputs)
         if not judgements:
             raise InputError("The engine has none of the model's outputs. Give the model that it was built from.")
+        doubtful = _doubtful(judgements, comparison.rate(sample.fresh))
         if worst(judgements) <= 1:
-            self.notices.append("Your engine agrees with ONNX Runtime.")
-            return []
-        if fresh and all(
-            relative_error(widen(fresh[name]), widen(engine.outputs[name])) <= 0.1 * found.error
+            return (
+                self._undecided("Your engine's outputs", doubtful)
+                if doubtful
+                else "Your engine agrees with ONNX Runtime."
+            )
+        if sample.fresh and all(
+            relative_error(widen(sample.fresh[name]), widen(engine.outputs[name])) <= 0.1 * min(found.error, 1)
             for name, found in judgements.items()
             if found.ratio > 1
         ):
-            self.notices.append("Your engine gives the same outputs as a fresh build.")
-            return []
+            return "Your engine gives the same outputs as a fresh build."
         evidence = f"Your engine differs from ONNX Runtime and from a fresh build, {_how(judgements)}."
         judge = comparison.judge
         coarse = dataclasses.replace(judge, precision=dataclasses.replace(judge.precision, tf32=True, half=FP16))
-        if worst(coarse.compare(case).rate(engine.outputs)) <= 1:
+        if worst(coarse.compare(sample.recording.case).rate(engine.outputs)) <= 1:
             evidence += " That is within fp16 rounding: if the engine was built with --fp16, give that flag here too."
         return [Diagnosis("engine", evidence, rebuild)]
 
-    def _program(
-        self, investigation: Investigation, comparison: Comparison, fresh: Mapping[str, np.ndarray]
-    ) -> list[Diagnosis]:
-        if not self._observed:
-            return []
-        if investigation.faults:
-            self.notices.append("Your program's outputs were not diagnosed, since the backend itself is wrong here.")
-            return []
-        case = investigation.recording.case
+    def _program(self, sample: _Sample) -> list[Diagnosis] | str:
+        case, comparison, observed = sample.recording.case, sample.comparison, self._load("observed", sample)
+        tolerance = comparison.judge.tolerance
         comparison.prepare()
-        own = comparison.rate(fresh or comparison.expected)
+        own = comparison.rate(sample.fresh or comparison.expected)
+        numeric = {name: array for name, array in observed.items() if is_numeric(array)}
+        judgements = comparison.rate(numeric)
+        doubtful = {} if tolerance else _doubtful(judgements, own)
+        # Rounding can give these a tie's other index, or one row more, which no plain distance would forgive.
+        right = {name for name, found in judgements.items() if found.ratio <= 1 and math.isinf(found.allowed)}
+        observed = {name: array for name, array in observed.items() if name not in right - doubtful.keys()}
 
         def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
             try:
@@ -152,21 +184,59 @@ class Outside:
             return {name: value.data for name, value in values.items() if value.is_tensor}
 
         def matches(name: str, wanted: np.ndarray, got: np.ndarray) -> bool:
-            if comparison.judge.tolerance:
-                return comparison.judge.tolerance.judge(wanted, widen(got)).ratio <= 1
-            found = own[name]
+            if tolerance:
+                return tolerance.judge(wanted, widen(got)).ratio <= 1
+            found, error = own[name], relative_error(wanted, widen(got))
             floor = _TEXT_PRECISION if wanted.dtype.kind == "f" else 0
-            return relative_error(wanted, widen(got)) <= max(
-                floor, 3 * found.error, min(found.allowed, 10 * found.typical)
-            )
+            close = error <= max(floor, min(3 * found.error, 0.5), min(found.allowed, 10 * found.typical, VISIBLE))
+            # Only the reference's own outputs have an envelope, which also sees a small value beside large ones.
+            judged = close and wanted is comparison.expected[name]
+            return comparison.rate({name: got})[name].ratio <= 1 if judged else close
 
-        diagnoses = explain_observed(case.feeds, comparison.expected, self._observed, run, matches)
-        if not diagnoses:
-            self.notices.append("Your program's outputs agree with ONNX Runtime.")
-        elif not fresh and all(diagnosis.kind == "unexplained" for diagnosis in diagnoses):
-            self.notices.append("Your program's outputs are wrong, but with no run of the backend it may be to blame.")
-            return []
+        diagnoses = explain_observed(case.feeds, comparison.expected, observed, run, matches)
+        if all(diagnosis.kind == "unexplained" for diagnosis in diagnoses):
+            inside = worst(judgements) <= 1 and len(judgements) >= len(observed)
+            if inside and doubtful:
+                return self._undecided("Your program's outputs", doubtful)
+            if not diagnoses:
+                return "Your program's outputs agree with ONNX Runtime."
+            if not sample.fresh:
+                self.notices.append(
+                    "Your program's outputs are wrong, but with no run of the backend it may be to blame."
+                )
+                return []
         return diagnoses
+
+    def _undecided(self, subject: str, judgements: Mapping[str, Judgement]) -> list[Diagnosis]:
+        self.doubt = (
+            f"{subject} differ from ONNX Runtime's, {_how(judgements)}. This model magnifies rounding so much that "
+            "a mistake can be neither shown nor ruled out. Set the line yourself with --atol and --rtol."
+        )
+        return []
+
+
+class _Sample(NamedTuple):
+    """`fresh` has the outputs of our own build, if it ran."""
+
+    number: int
+    recording: Recording
+    comparison: Comparison
+    fresh: Mapping[str, np.ndarray]
+
+
+def _output_specs(recording: Recording) -> list[TensorSpec]:
+    outlines = {name: recording.outline(name) for name in recording.graph.output_names}
+    return [TensorSpec(name, dtype, shape) for name, (dtype, shape) in outlines.items() if shape is not None]
+
+
+def _doubtful(judgements: Mapping[str, Judgement], own: Mapping[str, Judgement] | None = None) -> dict[str, Judgement]:
+    """The outputs that pass only because the envelope is wide. `own` are the judgements of a build that is right."""
+    return {
+        name: found
+        for name, found in judgements.items()
+        if found.powerless
+        or found.error > max(VISIBLE, *((3 * own[name].error, found.typical) if own and name in own else (0,)))
+    }
 
 
 def why_unloadable(message: str, runtime: str) -> str:
@@ -180,7 +250,7 @@ def why_unloadable(message: str, runtime: str) -> str:
 
 
 def _how(judgements: Mapping[str, Judgement]) -> str:
-    name = max(judgements, key=lambda name: judgements[name].ratio)
+    name = max(judgements, key=lambda name: (judgements[name].ratio > 1, judgements[name].error))
     found = judgements[name]
     effect = {"zero": "is zero", "nonfinite": "has NaN or infinity", "shape": "has another shape"}
     return f"where the output {quoted(name)} {effect.get(found.kind or '', f'is off by {error_text(found.error)}')}"

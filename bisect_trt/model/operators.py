@@ -47,6 +47,8 @@ SQUARES = _names(
 )
 # Equal inputs cancel in them, but only up to the rounding of a mean, or of a Winograd or Fourier transform.
 CANCELS = SQUARES | _names("Conv ConvTranspose")
+# They work on tiles, or blend by rounded coordinates, so a channel's large values leak rounding into its zeros.
+LEAKS = _names("Conv ConvTranspose DFT GridSample Resize RoiAlign STFT Upsample")
 # GPUs approximate them to an absolute error, not a relative one.
 APPROXIMATED = _names(
     "Acos Acosh Asin Asinh Atan Atanh Celu Cos Elu Erf Gelu GRU Log LogSoftmax LSTM Mish RNN Selu Sigmoid Sin Sinh "

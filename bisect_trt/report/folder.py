@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import InputError
-from ..results import SCHEMA_VERSION, Diagnosis, Finding, NodeRef, Report, Row, Workaround
+from ..results import SCHEMA_VERSION, Diagnosis, Finding, NodeRef, Report, Row, SampleResult, Workaround
 from ..runtime.child.machine import DISK_FULL
 from ..text import quoted
 
@@ -81,7 +81,9 @@ def load_report(directory: str | os.PathLike[str]) -> Report:
         report.findings = [_finding(item) for item in fields["findings"]]
         report.diagnoses = [_record(Diagnosis, item) for item in fields["diagnoses"]]
         report.workaround = fields["workaround"] and _record(Workaround, fields["workaround"])
-        report.rows = [_row(item) for item in json.loads((folder / "table.json").read_bytes())]
+        report.samples = [_record(SampleResult, _with_floats(item, "error")) for item in fields.get("samples", [])]
+        table = json.loads((folder / "table.json").read_bytes())
+        report.rows = [_record(Row, _with_floats(item, "local", "accumulated")) for item in table]
     except OSError as error:
         missing = Path(error.filename or "report.json").name
         raise InputError(f"{name} holds no readable {missing}. Give the folder that a run wrote.") from error
@@ -117,6 +119,5 @@ def _finding(fields: dict[str, Any]) -> Finding:
     return _record(Finding, fields | single | several)
 
 
-def _row(fields: dict[str, Any]) -> Row:
-    errors = {name: float(fields[name]) for name in ("local", "accumulated") if fields[name] is not None}
-    return _record(Row, fields | errors)
+def _with_floats(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    return fields | {name: float(fields[name]) for name in names if fields[name] is not None}

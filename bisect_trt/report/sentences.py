@@ -6,8 +6,13 @@ import math
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from ..compare.formats import FP32
+from ..compare.metrics import difference, relative_error
+from ..compare.rows import reordered
 from ..model.graph import Node
+from ..model.values import widen
 from ..results import Row
 from ..search.fault import Fault
 from ..search.magnified import magnifier
@@ -48,7 +53,8 @@ def fault_summary(fault: Fault, backend: str, why: str | None) -> str:
     company = f" together with {listing(others, most=4)}" if others else ""
     if failure.breaks:
         return f"{backend}{_BREAKS[failure.kind]} {cause}{company}: {_reason(fault.message or failure.message)}"
-    return f"{backend} {_wrongness(fault.probe)} {cause}{company}{_measure(fault.probe)}{f', {why}' if why else ''}."
+    verb, measure = _wrongness(fault.probe)
+    return f"{backend} {verb} {cause}{company}{measure}{f', {why}' if why else ''}."
 
 
 def fault_notes(fault: Fault, backend: str) -> list[str]:
@@ -80,8 +86,10 @@ def agreement(probe: Probe, backend: str, amplified: bool, rows: Mapping[Node, R
     assert probe.comparison is not None
     output, found = max(probe.judgements.items(), key=lambda item: item[1].error)
     start = f"{backend} agrees with ONNX Runtime"
-    if not found.error:
+    if not any(relative_error(probe.comparison.expected[name], widen(probe.actual[name])) for name in probe.judgements):
         return f"{start}: the outputs are identical."
+    if not found.error:
+        return f"{start}: the outputs differ only in the order of near ties."
     start += f": the outputs differ by {error_text(found.error)}"
     if probe.comparison.judge.tolerance:
         return f"{start}, within the tolerance given."
@@ -95,27 +103,34 @@ def agreement(probe: Probe, backend: str, amplified: bool, rows: Mapping[Node, R
     return f"{start}, which is ordinary {form.name} rounding (estimated at {error_text(found.typical)})."
 
 
-def _wrongness(probe: Probe) -> str:
+def _wrongness(probe: Probe) -> tuple[str, str]:
+    """What the backend does at a node, and the quantity that shows it."""
     assert probe.failure is not None
     verbs = {"zero": "gives zeros at", "nonfinite": "gives NaN or infinity at", "shape": "gives the wrong shape at"}
-    return verbs.get(probe.failure.kind, "computes wrong values at")
-
-
-def _measure(probe: Probe) -> str:
-    if probe.comparison is None or probe.failure is None:
-        return ""  # An anonymised repro that has lost its fault has no measure.
+    kind = probe.failure.kind
+    verb = verbs.get(kind, "computes wrong values at")
+    if probe.comparison is None:
+        return verb, ""  # An anonymised repro that has lost its fault has no measure.
     name = probe.worst_output
-    found = probe.judgements[name]
-    if probe.failure.kind == "shape":
-        return (
-            f": {shape_text(probe.actual[name].shape)} instead of {shape_text(probe.comparison.expected[name].shape)}"
-        )
-    if probe.failure.kind != "mismatch" or not math.isfinite(found.error):
-        return ""
-    if probe.comparison.judge.tolerance:
-        return f": off by {error_text(found.error)}, beyond the tolerance given"
-    limit = f" where rounding allows {error_text(found.allowed)}" if 0 < found.allowed < found.error else ""
-    return f": off by {error_text(found.error)}{limit}"
+    found, expected, actual = probe.judgements[name], probe.comparison.expected[name], widen(probe.actual[name])
+    if kind == "shape":
+        return verb, f": {shape_text(actual.shape)} instead of {shape_text(expected.shape)}"
+    if kind == "nonfinite" and expected.shape == actual.shape and np.isfinite(actual[np.isfinite(expected)]).all():
+        index = int(difference(expected, actual).argmax())
+        wanted = "NaN" if np.isnan(expected.flat[index]) else expected.flat[index]
+        return f"gives {actual.flat[index]:.6g} where the reference has {wanted} at", ""
+    if kind != "mismatch" or not math.isfinite(found.error):
+        return verb, ""
+    if reordered(expected, actual):
+        return "gives the right rows in another order at", ""
+    if found.element and expected.dtype.kind in "fiu":
+        index, limit = found.element
+        place = [int(at) for at in np.unravel_index(index, expected.shape)]
+        gap = error_text(abs(float(actual.flat[index]) - float(expected.flat[index])))
+        line = "the tolerance given" if probe.comparison.judge.tolerance else "rounding"
+        return verb, f": element {place} is off by {gap} where {line} allows {error_text(limit)}"
+    allowed = f" where rounding allows {error_text(found.allowed)}" if 0 < found.allowed < found.error else ""
+    return verb, f": off by {error_text(found.error)}{allowed}"
 
 
 def _reason(message: str) -> str:

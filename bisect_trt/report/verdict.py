@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from ..model.case import Case
 from ..results import Report, Status
+from ..search.caveats import caveats
 from ..search.investigation import Investigation
 from .sentences import agreement
 
 
-def conclude(report: Report, investigation: Investigation, build_only: bool, stopped: str | None) -> None:
-    """`stopped` says why the search ended early, if it did."""
+def conclude(
+    report: Report, investigation: Investigation, cases: Sequence[Case], build_only: bool, stopped: str | None
+) -> None:
+    """`stopped` says why the search ended early and how far it got, if it did."""
     _mark_rows(investigation)
     report.rows = list(investigation.rows.values())
     title, doubt = investigation.oracle.backend.runtime.title, investigation.doubt
-    if stopped:
-        doubt = f"{stopped} before the whole model was checked."
+    doubt = stopped or doubt
     if report.findings or report.diagnoses:
         report.verdict = "fault"
         report.summary = report.findings[0].summary if report.findings else report.diagnoses[0].evidence
@@ -33,6 +38,9 @@ def conclude(report: Report, investigation: Investigation, build_only: bool, sto
     else:
         report.verdict = "agree"
         report.summary = agreement(investigation.checked, title, investigation.amplified, investigation.rows)
+    if report.verdict == "agree":
+        report.caveats = list(caveats(investigation, cases))
+        report.summary = " ".join([report.summary, *report.caveats])
 
 
 def _mark_rows(investigation: Investigation) -> None:

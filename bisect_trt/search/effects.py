@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..compare.comparison import Comparison, worst
-from ..compare.metrics import classify, difference, distance, relative_error
+from ..compare.metrics import carries, classify, difference, distance, relative_error
+from ..compare.power import CLOSE
 from ..compare.ranges import Narrowing, leaves_range
 from ..model.graph import Node
 from ..model.values import Value, widen
@@ -132,6 +133,27 @@ class Effects:
         """Whether less than `share` is left of what the `known` faults do not explain of the backend's outputs."""
         before, after = self.predict(*known), self.predict(*known, hypothesis)
         return before is not None and after is not None and distance(after, actual) < share * distance(before, actual)
+
+    def shows(self, hypothesis: Hypothesis, actual: Mapping[str, np.ndarray]) -> bool:
+        """Whether the outputs hold the hypothesis's error, even where rounding is the larger part of theirs."""
+        predicted = self.predict(hypothesis)
+        return predicted is not None and any(
+            carries(expected, predicted[name], widen(actual[name]))
+            for name, expected in self.comparison.expected.items()
+            if name in actual
+        )
+
+    def is_visible(self, hypothesis: Hypothesis) -> bool:
+        predicted = self.predict(hypothesis)
+        return predicted is None or distance(self.comparison.expected, predicted) > CLOSE or self.matters(hypothesis)
+
+    def avoided_range(self) -> tuple[Blame, Node] | None:
+        """Where real fp16 would make the outputs wrong, even with weights clamped as builders and converters do."""
+        for found in self.range_hypotheses():
+            clamped = found.blame == "underflow" or (isinstance(found.hook, Narrowing) and found.hook.saturate)
+            if clamped and self.strength(found) > 1:
+                return found.blame, found.nodes[0]
+        return None
 
     def account_for(self, hypotheses: Sequence[Hypothesis], actual: Mapping[str, np.ndarray]) -> bool:
         """Whether only rounding is left of the backend's error, once these faults are taken out of it."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..compare.power import VISIBLE, only_nan
 from ..model.graph import Node
+from ..model.values import FLOAT16
+from ..results import Blame
 from ..runtime.backend import Job, Ticket
 from ..runtime.outcome import BREAKDOWNS
 from ..text import counted, error_text, listing, printable, quoted
@@ -15,7 +18,7 @@ from .explain import sides_with_backend
 from .fault import Fault, principals
 from .locate import Locator
 from .lost_range import chooses_precision, range_fault
-from .magnified import discrete_steps, only_rounding, unexplained_output
+from .magnified import discrete_steps, doubtful_output, only_rounding
 from .oracle import Oracle, Probe
 from .recording import Recording
 from .reducer import tries_for
@@ -28,7 +31,10 @@ _MOST_NODES_BUILT_AFTER_REJECTION = 2000
 
 
 class Investigation:
-    """`whole` is the untouched model's probe. `doubt` says why no verdict can be given, if none can."""
+    """`whole` is the untouched model's probe. `doubt` says why no verdict can be given, if none can.
+
+    `avoided` is where values leave fp16's range in a model that the backend nonetheless got right.
+    """
 
     def __init__(self, oracle: Oracle, recording: Recording, build_only: bool = False) -> None:
         self.oracle = oracle
@@ -40,6 +46,7 @@ class Investigation:
         self.checked: Probe | None = None
         self.doubt: str | None = None
         self.amplified = False
+        self.avoided: tuple[Blame, Node] | None = None
         self.locator = Locator(oracle)
         self._runs = oracle.backend.runtime.can_run and not build_only
         self._scan: Scan | None = None
@@ -108,10 +115,7 @@ class Investigation:
         oracle, recording = self.oracle, cutter.recording
         effects = None
         if job.run and not recording.foreign:
-            comparison = oracle.judge.compare(
-                recording.case, {n: recording.lookup(n) for n in cutter.graph.output_names}
-            )
-            effects = Effects(recording, comparison)
+            effects = Effects(recording, oracle.judge.compare(recording.case, recording.lookup))
             ticket.wait_for_parser()
             if not ticket.done():
                 self._work_ahead(cutter, effects, ticket)
@@ -217,11 +221,11 @@ class Investigation:
                 latent = probe.failure is None and chooses_precision(self.oracle) and effects.strength(hypothesis) > 2
                 shown = latent or (proven and probe.failure is not None)
                 found = self._out_of_range(cutter, effects, hypothesis, probe) if shown else []
-            elif proven or (probe.failure and effects.matters(hypothesis)):
+            elif proven or (probe.failure and effects.matters(hypothesis)) or effects.shows(hypothesis, probe.actual):
                 faults, found = Trial(self.oracle, cutter, scan, hypothesis).convict(self.locator, probe)
                 for fault in faults:
                     self._add(fault)
-                unconfirmed += [] if found else hypothesis.nodes
+                unconfirmed += hypothesis.nodes if not found and effects.is_visible(hypothesis) else []
             else:
                 found = []
                 self._harmless.append(hypothesis.nodes[0])
@@ -232,7 +236,14 @@ class Investigation:
         if known:
             masked = scan.blinded and any(hypothesis.blame == "backend" for hypothesis in known)
             return removed if masked or (probe.failure and not effects.account_for(known, probe.actual)) else []
+        if probe.failure is None and unconfirmed:
+            self.doubt = (
+                f"{unconfirmed[0]!r} differs beyond rounding, and that shows in the outputs, but it is not clearly "
+                "wrong on its own. Try other inputs, or run again with --no-tf32 and without --fp16."
+            )
         if probe.failure is None:
+            if self.oracle.settings.fp16 or FLOAT16 in cutter.recording.values.dtypes.values():
+                self.avoided = self.avoided or effects.avoided_range()
             return self._look_past_magnified_rounding(cutter, probe, scan)
         if only_rounding(probe, scan):
             self.amplified = True
@@ -260,16 +271,26 @@ class Investigation:
         return hypothesis.nodes
 
     def _look_past_magnified_rounding(self, cutter: Cutter, probe: Probe, scan: Scan) -> list[Node]:
-        name = unexplained_output(probe, scan)
+        name = doubtful_output(probe, scan)
         if name is None:
+            self.amplified |= not probe.passed
             return []
         assert probe.comparison is not None
-        if probe.comparison.stepped:
+        found = probe.judgements[name]
+        if only_nan(probe.comparison.expected[name]):
+            self.doubt = (
+                f"The output {quoted(name)} is all NaN on ONNX Runtime too, starting at "
+                f"{cutter.recording.first_nan(name)}, so there is nothing to compare. Give data that suits the model."
+            )
+            return []
+        steps = discrete_steps(cutter.recording) if probe.comparison.stepped else []
+        if steps and not (found.powerless and found.error > VISIBLE):
             self.amplified = True
-            return discrete_steps(cutter.recording)
+            return steps
+        how = "zeros or noise would pass too" if found.powerless else "a fault cannot be ruled out"
         self.doubt = (
-            f"The output {quoted(name)} is off by {error_text(probe.judgements[name].error)}. This model magnifies "
-            "rounding so much that a fault cannot be ruled out. Run again with --no-tf32 and without --fp16."
+            f"The output {quoted(name)} is off by {error_text(found.error)}. This model magnifies rounding so much "
+            f"that {how}. Run again with --no-tf32 and without --fp16, or set the line with --atol and --rtol."
         )
         return []
 

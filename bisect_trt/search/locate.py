@@ -164,7 +164,7 @@ class Locator:
     def _blame(self, probe: Probe) -> tuple[str, Node | None]:
         comparison = probe.comparison
         low = comparison is not None and self.oracle.may_lose_range(comparison)
-        return (comparison and low and range_problem(comparison)) or ("backend", None)
+        return (comparison and low and range_problem(comparison, probe.actual)) or ("backend", None)
 
     def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> None:
         probe, members = fault.probe, fault.members

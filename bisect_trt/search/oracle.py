@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 
 from ..compare.comparison import Comparison, Judge, worst
-from ..compare.envelope import Judgement
 from ..compare.formats import BF16, FP16, Precision
+from ..compare.judgement import Judgement
 from ..model.case import Case
 from ..model.graph import Graph, Node
 from ..model.save import is_consistent, tensor_info
@@ -33,7 +33,7 @@ _LARGEST_CACHED = 2**23
 
 @dataclass
 class Probe:
-    """One case's fate. With no `failure` it passed, unless `doubt` says why nothing can be told.
+    """One case's fate. With no `failure` it passed, unless there is a `doubt` or a judgement without power.
 
     `rate` is the share of this build's runs that were wrong, and `actual` is the result that was judged.
     """
@@ -61,7 +61,8 @@ class Probe:
 
     @property
     def passed(self) -> bool:
-        return self.failure is None and self.doubt is None
+        powerless = any(found.powerless for found in self.judgements.values())
+        return self.failure is None and self.doubt is None and not powerless
 
 
 def precision_of(settings: Settings, backend: str) -> Precision:

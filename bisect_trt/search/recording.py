@@ -81,6 +81,13 @@ class Recording(Hook):
         array = self.case.feeds[name] if name in self.case.feeds else self.graph.weights[name]
         return array.dtype, array.shape
 
+    def first_nan(self, name: str) -> str:
+        """The first node on the way to a tensor that gives NaN."""
+        for node in self.graph.ancestors([name]):
+            if any(value.is_float and np.isnan(value.data).any() for value in map(self.lookup, node.outputs)):
+                return repr(node)
+        return "the input"
+
     @cached_property
     def foreign(self) -> set[Node]:
         """The nodes whose results the reference cannot vouch for."""

@@ -57,11 +57,13 @@ class Scan:
 
     `marked` also has the model's outputs. `complete` says that no node was left out for a failed build, and
     `blinded` that some could not be checked, because the backend's inputs to them were already too wrong.
+    `undecided` nodes passed a comparison that has no power.
     """
 
     def __init__(self, oracle: Oracle, cutter: Cutter, rows: Mapping[Node, Row]) -> None:
         self.suspects: list[Suspect] = []
         self.cleared: set[Node] = set()
+        self.undecided: set[Node] = set()
         self.complete = True
         self.blinded = False
         self.local = Store(oracle.scratch, oracle.budget // 32)
@@ -74,6 +76,10 @@ class Scan:
         self._rows = rows
         self._tainted: set[str] = set()
         self._failed_builds = 0
+
+    @property
+    def checked_all(self) -> bool:
+        return self.complete and not self.blinded and not self.undecided
 
     def run(self, pointless: Callable[[], bool] = lambda: False) -> None:
         pending = list(self._slices())[::-1]
@@ -169,20 +175,23 @@ class Scan:
             except CannotRun:
                 pass  # The backend's inputs to this node are already too wrong to compute with.
         self.blinded |= local is None
-        if suspect is None and local is not None:
+        if suspect is None and local is not None and node not in self.undecided:
             self.cleared.update(group)
         self._fill_row(node, group, arrays, suspect, local)
 
     def _judge(
         self, node: Node, group: list[Node], comparison: Comparison, actual: dict[str, Value]
     ) -> tuple[Suspect | None, float]:
-        judgements = comparison.rate({name: value.data for name, value in actual.items()})
+        arrays = {name: value.data for name, value in actual.items()}
+        judgements = comparison.rate(arrays)
         local = max(judgement.error for judgement in judgements.values())
         ratio = worst(judgements)
         if ratio <= 1:
+            if any(judgement.powerless for judgement in judgements.values()):
+                self.undecided.add(node)
             return None, local
         kind = max(judgements.values(), key=lambda judgement: judgement.ratio).kind or "mismatch"
-        problem = range_problem(comparison) if self._oracle.may_lose_range(comparison) else None
+        problem = range_problem(comparison, arrays) if self._oracle.may_lose_range(comparison) else None
         suspect = Suspect(node, group, kind, problem[0] if problem else "backend", ratio)
         self.suspects.append(suspect)
         for name, value in actual.items():
@@ -209,7 +218,7 @@ class Scan:
         elif inherited or local is None:
             row.status, row.kind = "inherited", classify(expected[name], actual[name])
         else:
-            row.status = "ok"
+            row.status = "unchecked" if node in self.undecided else "ok"
         for member in group:
             if member is not node and member in self._rows and row.status == "ok":
                 self._rows[member].status = "ok"
