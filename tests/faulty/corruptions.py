@@ -8,6 +8,7 @@ element   `by` is added to one element, the share `at` of the way through the te
 plus_one  every value is off by one
 shifted   every position is off by one, in row-major order
 swapped   the elements are laid out as by a transpose with `perm`, in the right shape
+reversed  the rows along the first axis come in reverse order
 scale     every element is multiplied by `by`
 """
 
@@ -68,6 +69,8 @@ def corrupt_output(model, node, corruption):
     op = Rewiring(model, node, slot)
     x = op("Cast", op.original, to=TensorProto.DOUBLE)
     shape = op("Shape", x)
+    if kind == "reversed":
+        x = op("Slice", x, [-1], [-(2**62)], [0], [-1])
     x = op("Reshape", op("Transpose", x, perm=corruption["perm"]) if kind == "swapped" else x, [-1])
     size = op("Size", x)
     if kind == "zeros":

@@ -1,6 +1,6 @@
 """Turns an interpreter's ONNX Runtime into a faulty one. PLANTED_FAULTS is a JSON list of faults, each with:
 
-effect   shift, zero, nan, shape, crash, hang, oom, kill, build_error, run_error; or corrupt, with a
+effect   shift, zero, nan, drop_nan, shape, crash, hang, oom, kill, build_error, run_error; or corrupt, with a
          `corruption` as corruptions.py describes it
 nodes    names that must all be in the graph, the last of which goes wrong; or ops, a chain of operator types
 fused    the fault needs the other nodes' results to be no outputs
@@ -85,6 +85,12 @@ def corrupt(scope, node, fault):
     numbers = {"shift": ("Add", fault.get("by", 0.5)), "zero": ("Mul", 0), "nan": ("Mul", np.nan)}
     if fault["effect"] == "shape":
         extra = [helper.make_node("Concat", [right, right], [result], axis=0)]
+    elif fault["effect"] == "drop_nan":
+        extra = [
+            helper.make_node("IsNaN", [right], [f"{right}~nan"]),
+            helper.make_node("Constant", [], [f"{right}~zero"], value_float=0.0),
+            helper.make_node("Where", [f"{right}~nan", f"{right}~zero", right], [result]),
+        ]
     else:
         op_type, number = numbers[fault["effect"]]
         extra = [
