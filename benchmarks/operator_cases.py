@@ -1,7 +1,6 @@
 """Run bisect-trt on ONNX's own operator test cases, in one warm worker, and check each verdict.
 
-The truth for a case is whether the backend's outputs match the case's expected ones. Repros are verified in the
-warm worker too, since a fresh one for each would take most of the time.
+The truth for a case is whether the backend's outputs match the case's expected ones.
 Usage: python benchmarks/operator_cases.py RESULTS.jsonl [--backend NAME] [--seconds N] [--part K/N] [--only REGEX]
 """
 
@@ -23,26 +22,26 @@ from onnx.backend.test.case import node
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from bisect_trt import BisectError, Options
-from bisect_trt.clock import Clock
-from bisect_trt.run import Run
-from bisect_trt.runtime.backend import Backend
+from bisect_trt.backends import backend_named
+from bisect_trt.backends.pool import Pool
+from bisect_trt.probe.prober import Prober
+from bisect_trt.run import run_studies
+from bisect_trt.session import Session
+from bisect_trt.task import InterruptibleClock, Task
 
 
-class WarmBackend(Backend):
+class WarmProber(Prober):
     first = None
 
-    def start(self, case, settings, job, role="search"):
-        ticket = super().start(case, settings, job, "search")
-        self.first = self.first or ticket.outcome
-        return ticket
-
-    def overlap_builds(self):
-        pass
+    def start(self, request):
+        pending = super().start(request)
+        self.first = self.first or pending.result
+        return pending
 
 
-class WarmRun(Run):
-    def _backend(self, name, python):
-        self._backends.append(self.warm)
+class WarmSession(Session):
+    def start_backend(self, python):
+        self._probers.append(self.warm)
         return self.warm
 
     def close(self):
@@ -79,10 +78,11 @@ def run_case(case, backend, clock, options, folder):
     inputs = {info.name: value for info, value in zip(case.model.graph.input, values, strict=False)}
     backend.first, backend.builds, clock.started = None, 0, time.monotonic()
     (folder / "report").mkdir()
-    run = WarmRun(options, folder / "report", folder, clock, lambda phase, builds: None)
+    task = Task(folder / "model.onnx", [inputs] if inputs else [], options, folder / "report", True, folder, clock)
+    run = WarmSession(task, lambda phase, builds: None)
     run.warm = backend
     try:
-        report = run.execute(folder / "model.onnx", [inputs] if inputs else [])
+        report = run.execute(run_studies)
         findings = [(found.kind, found.cause and found.cause.op_type, found.verified) for found in report.findings]
         notes = [note for found in report.findings for note in found.notes]
         row = {
@@ -117,7 +117,7 @@ def main():
         )
     random.Random(0).shuffle(cases)
     part, parts = map(int, given.part.split("/"))
-    clock, counts = Clock(), Counter()
+    clock, counts = InterruptibleClock(), Counter()
     options = Options(
         backend=None if given.backend == "auto" else given.backend,
         reference="cpu",
@@ -126,7 +126,7 @@ def main():
         time_limit=60,
     )
     with tempfile.TemporaryDirectory() as scratch, given.results.open("a") as results:
-        backend = WarmBackend(given.backend, Path(scratch), clock, given.python)
+        backend = WarmProber(Pool(backend_named(options.backend), options, Path(scratch), clock, given.python))
         for case in cases[part - 1 :: parts]:
             if time.monotonic() - started > given.seconds:
                 break

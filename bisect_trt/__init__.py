@@ -1,11 +1,11 @@
 """Find the first node that TensorRT gets wrong in an ONNX model."""
 
 from .api import bisect
-from .errors import BisectError, InputError, SetupError
+from .core.errors import BisectError, InputError, SetupError
+from .core.results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
+from .core.version import VERSION as __version__
 from .options import Options
 from .report.folder import load_report
-from .results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
-from .version import VERSION as __version__
 
 __all__ = [
     "BisectError",

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .errors import InputError, machine_errors
+from .core.errors import InputError, machine_errors
+from .core.results import Report
+from .core.text import quoted
 from .options import Options, PathLike, check_options
 from .report.folder import claim_folder, release_folder
-from .request import InterruptibleClock, Progress, Request
-from .results import Report
 from .supervisor import scratch_folder, supervise
-from .text import quoted
+from .task import InterruptibleClock, Progress, Task
 
 if TYPE_CHECKING:
     from .data import Source
@@ -40,14 +40,14 @@ def bisect(
 
 
 def bisect_with(
-    execute: Callable[[Request, Progress], Report],
+    execute: Callable[[Task, Progress], Report],
     model: PathLike,
     inputs: Source | Sequence[Source] | None = None,
     output: PathLike | None = None,
     options: Options | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """`execute` is `supervise`, or `Request.execute` to stay in this process."""
+    """`execute` is `supervise`, or `run.execute` to stay in this process."""
     clock = InterruptibleClock()
     options = options or Options()
     check_options(options)
@@ -64,8 +64,8 @@ def bisect_with(
         try:
             with scratch_folder() as scratch:
                 _require_utf8(scratch)
-                request = Request(Path(model), sources, options, directory, made, scratch, clock)
-                return execute(request, progress or (lambda phase, builds: None))
+                task = Task(Path(model), sources, options, directory, made, scratch, clock)
+                return execute(task, progress or (lambda phase, builds: None))
         finally:
             release_folder(directory, made)
 

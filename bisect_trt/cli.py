@@ -12,15 +12,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from .api import bisect
-from .errors import BisectError, SetupError, machine_errors
+from .backends import BACKENDS
+from .config.build import FLAGS
+from .core.errors import BisectError, SetupError, machine_errors
+from .core.results import Report
+from .core.text import printable
+from .core.version import VERSION
 from .options import Options
 from .report.folder import DEFAULT_NAME, load_report, report_json
 from .report.terminal import make_console, print_report, progress_line
-from .results import Report
-from .settings import BACKENDS
 from .supervisor import STOP_SIGNALS
-from .text import printable
-from .version import VERSION
 
 _DESCRIPTION = """Find the first node that TensorRT gets wrong in an ONNX model, say why,
 and write a small verified repro."""
@@ -136,7 +137,8 @@ def _doctor(words: list[str]) -> int:
     parser = argparse.ArgumentParser("bisect-trt doctor", description="Check the runtimes, the GPU and the driver.")
     parser.add_argument("--python", metavar="PATH", help="check the backends in this interpreter")
     python = parser.parse_args(words).python
-    from .diagnose.doctor import examine, print_checkup
+    from .report.checkup import print_checkup
+    from .studies.doctor import examine
 
     checkup = examine(python)
     print_checkup(checkup, make_console())
@@ -178,12 +180,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--plugins", metavar="LIB", action="append", default=[], help="load a plugin library into the backend")
 
     add = parser.add_argument_group("build settings; give those of your own engine").add_argument
-    add("--fp16", action="store_true", help="allow fp16")
-    add("--bf16", action="store_true", help="allow bf16")
-    add("--int8", action="store_true", help="allow int8, for a model with Q/DQ nodes")
-    add("--no-tf32", dest="tf32", action="store_false", help="turn TF32 off")
-    add("--opt-level", metavar="N", type=int, help="the builder's optimisation level, 0 to 5")
-    add("--workspace", metavar="SIZE", help="the builder's workspace limit, such as 2G")
+    for name, flag in FLAGS.items():
+        if flag.parse:
+            add(flag.ours, dest=name, metavar=flag.metavar, help=flag.help)
+        else:
+            add(flag.ours, dest=name, action="store_false" if getattr(Options, name) else "store_true", help=flag.help)
     for bound in ("min", "opt", "max"):
         add(f"--{bound}-shapes", metavar="S", help=f"the profile's {bound} shapes, as in x:1x3x224x224,y:1x8")
 

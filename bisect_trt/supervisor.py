@@ -1,7 +1,7 @@
 """Do a run in a child process, so that the caller outlives a crash in native code or a kill for memory.
 
 The child is spawned, since callers have threads and CUDA contexts that do not survive a fork. Its standard input
-carries the pickled request and then one byte for Ctrl-C. Its standard output carries pickled progress and the result.
+carries the pickled task and then one byte for Ctrl-C. Its standard output carries pickled progress and the result.
 Whichever process outlives the other removes the temporary files.
 """
 
@@ -23,11 +23,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .errors import BisectError, SetupError, machine_errors
+from .core.errors import BisectError, SetupError, machine_errors
+from .core.results import Report
+from .reference import current_node
 from .report.folder import release_folder
-from .request import Progress, Request
-from .results import Report
-from .runtime import current_node
+from .task import Progress, Task
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -45,7 +45,7 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-def supervise(request: Request, progress: Progress) -> Report:
+def supervise(task: Task, progress: Progress) -> Report:
     # Its own session keeps the terminal's signals from the child.
     child = subprocess.Popen(
         [sys.executable, "-c", _LAUNCH, *map(str, sys.path)],
@@ -54,7 +54,7 @@ def supervise(request: Request, progress: Progress) -> Report:
         start_new_session=True,
     )
     assert child.stdin is not None and child.stdout is not None
-    requests, replies = child.stdin, child.stdout
+    commands, replies = child.stdin, child.stdout
     loading, interrupted_at = True, math.inf
 
     def interrupt(*_: object) -> None:
@@ -63,19 +63,19 @@ def supervise(request: Request, progress: Progress) -> Report:
             raise KeyboardInterrupt  # Nothing has been found yet, or the child is stuck.
         interrupted_at = min(interrupted_at, time.monotonic())
         with contextlib.suppress(OSError):
-            os.write(requests.fileno(), b"!")
+            os.write(commands.fileno(), b"!")
 
     with _instead_of_keyboard_interrupt(interrupt):
         try:
             with contextlib.suppress(BrokenPipeError):
-                pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
-                requests.flush()
+                pickle.dump(task, commands, pickle.HIGHEST_PROTOCOL)
+                commands.flush()
             any(line.endswith(_GREETING) for line in replies)
             while True:
                 try:
                     message = pickle.load(replies)
                 except (EOFError, pickle.UnpicklingError):
-                    node = current_node.read(request.scratch / _NODE_FILE)
+                    node = current_node.read(task.scratch / _NODE_FILE)
                     raise SetupError(_crash_message(child.wait(), node)) from None
                 if isinstance(message, Report):
                     return message
@@ -91,9 +91,9 @@ def supervise(request: Request, progress: Progress) -> Report:
             child.kill()
             child.wait()
             replies.close()
-            _remove_scratch(request)  # Here, where a repeated Ctrl-C cannot cut it short.
+            _remove_scratch(task)  # Here, where a repeated Ctrl-C cannot cut it short.
             with contextlib.suppress(OSError):
-                requests.close()
+                commands.close()
 
 
 def serve() -> None:
@@ -101,12 +101,12 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2 if sys.stderr else os.open(os.devnull, os.O_WRONLY), 1)
     replies.write(_GREETING)
-    request: Request = pickle.load(sys.stdin.buffer)
-    watcher = threading.Thread(target=_watch_parent, args=[request])
+    task: Task = pickle.load(sys.stdin.buffer)
+    watcher = threading.Thread(target=_watch_parent, args=[task])
     watcher.start()
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: setattr(request.clock, "interrupted", True))
+            signal.signal(number, lambda *_: setattr(task.clock, "interrupted", True))
     if sys.platform != "win32":
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignores it, a worker's status would be lost.
     if os.environ.get("BISECT_TRT_DEBUG"):
@@ -119,9 +119,11 @@ def serve() -> None:
             replies.flush()
 
     try:
-        with machine_errors(request.directory):
-            current_node.keep_in(request.scratch / _NODE_FILE)
-        send(request.execute(lambda phase, builds: send((phase, builds))))
+        from .run import execute  # Importing onnx takes a moment that the supervising process can do without.
+
+        with machine_errors(task.directory):
+            current_node.keep_in(task.scratch / _NODE_FILE)
+        send(execute(task, lambda phase, builds: send((phase, builds))))
     except (BisectError, KeyboardInterrupt) as error:
         send(error)
     except BaseException as error:
@@ -132,18 +134,18 @@ def serve() -> None:
     watcher.join()
 
 
-def _watch_parent(request: Request) -> None:
+def _watch_parent(task: Task) -> None:
     while sys.stdin.buffer.read(1):
-        request.clock.interrupted = True
+        task.clock.interrupted = True
     # The parent ends this process before it closes the pipe, so it has been killed. The workers die with us.
-    _remove_scratch(request)
-    release_folder(request.directory, request.made_directory)
+    _remove_scratch(task)
+    release_folder(task.directory, task.made_directory)
     os._exit(3)
 
 
-def _remove_scratch(request: Request) -> None:
+def _remove_scratch(task: Task) -> None:
     for _ in range(3):  # A worker that is about to die may still be adding files.
-        shutil.rmtree(request.scratch, ignore_errors=True)
+        shutil.rmtree(task.scratch, ignore_errors=True)
 
 
 @contextlib.contextmanager

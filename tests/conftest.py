@@ -13,12 +13,12 @@ import pytest
 from bisect_trt import Options
 from bisect_trt.api import bisect_with
 from bisect_trt.cli import main
-from bisect_trt.request import Request
+from bisect_trt.run import execute
 
 OLD_RUNTIME = "onnxruntime==1.23.2"
 
 # In this process, a run sees what a test has patched, and need not import onnx again.
-bisect = partial(bisect_with, Request.execute)
+bisect = partial(bisect_with, execute)
 
 
 @pytest.fixture

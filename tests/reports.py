@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bisect_trt.compare.detail import describe
 from bisect_trt.compare.metrics import relative_error
-from bisect_trt.results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
+from bisect_trt.core.results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
 
 SOURCE = "net.py:41: x = F.max_pool2d(x, 3)"
 HOSTILE = [

@@ -10,10 +10,11 @@ from graphs import chain, normal, parse
 from test_rounding import STRICT, comparison
 
 from bisect_trt import load_report
-from bisect_trt.clock import OutOfTime
-from bisect_trt.compare.comparison import worst
-from bisect_trt.compare.formats import FP16, Precision
-from bisect_trt.search import samples
+from bisect_trt.core.clock import OutOfTime
+from bisect_trt.core.formats import FP16
+from bisect_trt.probe.comparison import worst
+from bisect_trt.reference.precision import Precision
+from bisect_trt.studies import samples
 
 HALF = Precision(half=FP16)
 DETECTOR = """g (float[1, 300, 4] boxes, float[1, 1, 300] logits) => (float[1, ?, 4] y) {

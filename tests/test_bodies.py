@@ -6,10 +6,10 @@ import pytest
 from faults import repro_nodes
 from graphs import normal, parse
 
-from bisect_trt.clock import Clock
+from bisect_trt.core.clock import Clock
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.runtime.reference import Reference
+from bisect_trt.reference.walk import Reference
 
 BRANCH = """If(flag) <
     then_branch = t () => (float[4, 8] taken) { e = Add({0}, a) inner = Softsign(e) taken = Neg(inner) },

@@ -17,17 +17,18 @@ from faults import files, repro_nodes
 from graphs import chain, normal, parse
 from markdown_it import MarkdownIt
 
-from bisect_trt import load_report
-from bisect_trt.clock import OutOfTime
+from bisect_trt import findings, load_report
+from bisect_trt.backends.result import Result
+from bisect_trt.backends.script import Script
+from bisect_trt.backends.tensorrt import TensorRT
+from bisect_trt.config.build import BuildConfig
+from bisect_trt.core.clock import OutOfTime
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.report import anonymize, bundle
-from bisect_trt.report.commands import Recipe, trtexec_command
-from bisect_trt.runtime.backend import Runtime
-from bisect_trt.runtime.outcome import Outcome
-from bisect_trt.runtime.script import Script
-from bisect_trt.search.oracle import Probe
-from bisect_trt.settings import Settings
+from bisect_trt.probe.checker import Probe
+from bisect_trt.report import bundle
+from bisect_trt.report.commands import Repro, trtexec_command
+from bisect_trt.studies import anonymize
 
 FUSION = files("pad_maxpool_fusion")
 
@@ -118,9 +119,9 @@ def test_the_trtexec_line_and_its_raw_inputs(run, tmp_path):
 
 def test_trtexec_gets_the_types_that_tensorrt_8_binds(tmp_path):
     graph = Graph.of_model(parse("g (float16[4] x, int64[2] at) => (float16[2] y) { y = Gather(x, at) }"))
-    probe = Probe(Case(graph, {"x": normal(4, dtype=np.float16), "at": np.array([3, 1])}), Outcome("ran"))
-    runtime = Runtime("tensorrt", "8.6.0", True, ("fp16", "int8"), True, {}, {})
-    line = trtexec_command(Recipe(probe, {}, runtime, Settings(fp16=True), [], 1, 60), tmp_path)
+    probe = Probe(Case(graph, {"x": normal(4, dtype=np.float16), "at": np.array([3, 1])}), Result("ran"))
+    runtime = TensorRT("8.6.0", members=["BuilderFlag.FP16"], narrows_int64=True)
+    line = trtexec_command(Repro(probe, {}, runtime, BuildConfig(fp16=True), [], 1, {}), tmp_path)
     assert "--fp16 --inputIOFormats=fp16:chw,int32:chw --loadInputs=x:input-0.bin,at:input-1.bin" in line
     assert np.fromfile(tmp_path / "input-1.bin", np.int32).tolist() == [3, 1]
 
@@ -267,7 +268,7 @@ def test_a_fault_that_does_not_survive_anonymising_is_reported_as_unverified(run
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, OutOfTime])
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(anonymize, "_runs"), (bundle, "save_model"), (Script, "run"), (bundle, "why"), (bundle, "_zip")],
+    [(anonymize, "_runs"), (bundle, "save_model"), (Script, "run"), (findings, "why"), (bundle, "_zip")],
     ids=["anonymising", "saving", "verifying", "explaining", "zipping"],
 )
 def test_stopping_while_a_finding_is_written_keeps_it_and_keeps_it_private(run, monkeypatch, stop, owner, step):

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from bisect_trt.core.errors import InputError
 from bisect_trt.data import load_inputs, load_outputs, read_npz, write_npz
-from bisect_trt.errors import InputError
 from bisect_trt.model.spec import TensorSpec
 
 

@@ -15,8 +15,8 @@ from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
 from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.json import save_json
 
+from bisect_trt.core.errors import InputError
 from bisect_trt.data import limits, load_inputs, load_outputs
-from bisect_trt.errors import InputError
 from bisect_trt.model.spec import TensorSpec
 
 

@@ -14,8 +14,8 @@ from faults import assert_answer, files, options_of, row_id, rows
 from graphs import awkward, normal, parse
 
 from bisect_trt import InputError, Options, bisect
-from bisect_trt.diagnose.doctor import examine
-from bisect_trt.runtime.child.machine import describe_machine
+from bisect_trt.backends.child.machine import describe_machine
+from bisect_trt.studies.doctor import examine
 
 pytestmark = pytest.mark.gpu
 PYTHON = os.environ.get("BISECT_TRT_TEST_PYTHON", sys.executable)

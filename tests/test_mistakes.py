@@ -6,9 +6,9 @@ import onnxruntime
 import pytest
 
 from bisect_trt.data import load_outputs
-from bisect_trt.diagnose.mistakes import explain_observed
-from bisect_trt.diagnose.reruns import MOST_RUNS
 from bisect_trt.model.spec import TensorSpec
+from bisect_trt.studies.outside.mistakes import explain_observed
+from bisect_trt.studies.outside.reruns import MOST_RUNS
 
 
 def uniform(seed, *shape):

@@ -7,8 +7,8 @@ from faults import files
 from graphs import normal, parse
 
 from bisect_trt import InputError
-from bisect_trt.diagnose.doctor import conflicts
-from bisect_trt.diagnose.outside import why_unloadable
+from bisect_trt.studies.doctor import conflicts
+from bisect_trt.studies.outside.check import why_unloadable
 
 MODEL, INPUTS = files("resize_antialias")
 IMAGE = np.load(INPUTS)["image"]

@@ -15,11 +15,11 @@ from onnx import helper
 from reports import HOSTILE, SOURCE, faulty, finding_at, hostile, large, save_repro
 
 from bisect_trt import NodeRef, Report, Workaround, load_report
+from bisect_trt.core.text import printable
 from bisect_trt.report.folder import save_report
 from bisect_trt.report.page import write_page
 from bisect_trt.report.page.diagram import MOST_NODES
 from bisect_trt.report.page.table import PAGE_ROWS
-from bisect_trt.text import printable
 
 FIXTURES = sorted((Path(__file__).parent.parent / "fixtures").glob("*/model.onnx"))
 

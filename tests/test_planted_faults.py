@@ -8,7 +8,7 @@ from faults import repro_nodes
 from graphs import chain, normal, parse, random_graph
 from onnx import helper
 
-from bisect_trt.runtime.backend import Backend
+from bisect_trt.backends.pool import Pool
 
 SEEDS = range(3)
 INPUTS = {"x": normal(4, 8)}
@@ -310,10 +310,7 @@ def test_the_kind_is_the_models_own_where_a_cut_goes_wrong_in_another_way(run):
 @pytest.mark.parametrize(("effect", "kind"), [("shift", "mismatch"), ("crash", "crash")])
 def test_overlapped_builds_give_the_same_answer(run, monkeypatch, effect, kind):
     """Builds overlap only on a GPU, so here they are made to."""
-    check = Backend.check_settings
-    monkeypatch.setattr(
-        Backend, "check_settings", lambda self, settings: (self.overlap_builds(), check(self, settings))
-    )
+    monkeypatch.setattr(Pool, "can_overlap", lambda self, weight_bytes: True)
     report = run(random_graph(1, 12), INPUTS, [{"effect": effect, "nodes": ["n7"]}])
     (finding,) = report.findings
     assert_exact(report, finding, ["n7"], kind)

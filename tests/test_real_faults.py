@@ -11,9 +11,9 @@ from faults import assert_answer, files, options_of, repro_nodes, row_id, rows
 from graphs import awkward, normal, parse
 
 from bisect_trt import bisect
-from bisect_trt.runtime.child import ort_runner
-from bisect_trt.runtime.child.machine import describe_machine
-from bisect_trt.runtime.child.wire import Failed
+from bisect_trt.backends.child import ort_runner
+from bisect_trt.backends.child.machine import describe_machine
+from bisect_trt.backends.child.wire import Failed
 
 
 @pytest.mark.parametrize("row", rows("tensorrt-rtx"), ids=row_id)

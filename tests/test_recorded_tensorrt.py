@@ -4,31 +4,31 @@ import numpy as np
 import pytest
 from faults import FIXTURES, files
 
-from bisect_trt.clock import Clock
-from bisect_trt.compare.comparison import Judge, worst
+from bisect_trt.backends.result import Result
+from bisect_trt.backends.tensorrt import TensorRT
+from bisect_trt.config.build import BuildConfig
+from bisect_trt.core.clock import Clock
 from bisect_trt.model.case import Case
 from bisect_trt.model.load import load_model
-from bisect_trt.runtime.backend import Runtime
-from bisect_trt.runtime.outcome import Outcome
-from bisect_trt.runtime.reference import Reference
-from bisect_trt.search.effects import Effects, suspect_hypotheses
-from bisect_trt.search.oracle import Oracle, precision_of
-from bisect_trt.search.scan import Scan
-from bisect_trt.search.table import blank_rows
-from bisect_trt.settings import Settings
+from bisect_trt.probe.checker import Checker, precision_of
+from bisect_trt.probe.comparison import Judge, worst
+from bisect_trt.reference.walk import Reference
+from bisect_trt.studies.locate.effects import Effects, suspect_hypotheses
+from bisect_trt.studies.locate.scan import Scan
+from bisect_trt.studies.locate.table import blank_rows
 
-SETTINGS = {"fp32": Settings(tf32=False), "tf32": Settings(), "fp16": Settings(tf32=False, fp16=True)}
+SETTINGS = {"fp32": BuildConfig(tf32=False), "tf32": BuildConfig(), "fp16": BuildConfig(tf32=False, fp16=True)}
 
 
 class Replayed:
-    runtime = Runtime("tensorrt", "8.6.0", True, ("fp16",), True, {}, {})
+    runtime = TensorRT("8.6.0", members=["BuilderFlag.FP16"], narrows_int64=True)
 
     def __init__(self, path):
         self.path = path
 
-    def run(self, case, settings, job):
+    def run(self, request):
         marked = np.load(self.path)
-        return Outcome("ran", variants=[({name: marked[name] for name in case.graph.output_names}, 1)])
+        return Result("ran", variants=[({name: marked[name] for name in request.graph.output_names}, 1)])
 
 
 class Recorded:
@@ -37,10 +37,10 @@ class Recorded:
     def __init__(self, name, precision, scratch, judged_as=None):
         model, inputs = files(name)
         settings = SETTINGS[judged_as or precision]
-        judge = Judge(Reference("cpu", Clock()), precision_of(settings, "tensorrt"))
+        judge = Judge(Reference("cpu", Clock()), precision_of(settings, TensorRT))
         backend = Replayed(FIXTURES / name / f"trt86-{precision}-marked.npz")
-        self.oracle = Oracle(backend, judge, settings, scratch, 2**30)
-        self.recording = self.oracle.record(Case(load_model(model), dict(np.load(inputs))))
+        self.checker = Checker(backend, judge, settings, scratch, 2**30)
+        self.recording = self.checker.record(Case(load_model(model), dict(np.load(inputs))))
         self.outputs = dict(np.load(FIXTURES / name / f"trt86-{precision}-outputs.npz"))
         self.comparison = judge.compare(self.recording.case)
         self.ratio = worst(self.comparison.rate(self.outputs))
@@ -48,7 +48,7 @@ class Recorded:
         self.rows = blank_rows(self.recording)
 
     def scan(self):
-        scan = Scan(self.oracle, self.oracle.cutter(self.recording), self.rows)
+        scan = Scan(self.checker, self.checker.cutter(self.recording), self.rows)
         scan.run()
         return scan
 

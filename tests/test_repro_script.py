@@ -11,14 +11,15 @@ import pytest
 from faults import files
 from graphs import chain, normal, parse
 
+from bisect_trt.backends import script
+from bisect_trt.backends.onnxruntime import OrtTensorRT
+from bisect_trt.backends.pool import Pool
+from bisect_trt.backends.result import Result
+from bisect_trt.config.build import BuildConfig
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
+from bisect_trt.probe.checker import Probe
 from bisect_trt.report import commands
-from bisect_trt.runtime import script
-from bisect_trt.runtime.backend import Backend, Runtime
-from bisect_trt.runtime.outcome import Outcome
-from bisect_trt.search.oracle import Probe
-from bisect_trt.settings import Settings
 
 
 def unpacked(report, tmp_path):
@@ -102,12 +103,12 @@ def test_bf16_inputs_and_outputs(run, tmp_path):
 
 
 def test_no_tf32_reaches_the_tensorrt_provider(tmp_path):
-    probe = Probe(Case(Graph.of_model(chain(1)), {"x": normal(2, 8)}), Outcome("ran"))
-    runtime = Runtime("ort:tensorrt", "1.23.2", True, ("fp16", "bf16", "int8"), False, {}, {})
-    recipe = commands.Recipe(probe, {}, runtime, Settings(tf32=False), [], 1, 60)
-    commands.write_script(recipe, tmp_path)
+    probe = Probe(Case(Graph.of_model(chain(1)), {"x": normal(2, 8)}), Result("ran"))
+    runtime = OrtTensorRT("1.23.2")
+    repro = commands.Repro(probe, {}, runtime, BuildConfig(tf32=False), [], 1, {})
+    commands.write_script(repro, tmp_path)
     assert json.loads((tmp_path / "repro.json").read_text())["environment"] == {"NVIDIA_TF32_OVERRIDE": "0"}
-    assert commands.polygraphy_command(recipe, tmp_path).startswith("NVIDIA_TF32_OVERRIDE=0 polygraphy")
+    assert commands.polygraphy_command(repro, tmp_path).startswith("NVIDIA_TF32_OVERRIDE=0 polygraphy")
 
 
 @pytest.mark.parametrize("code", ["print('OK: the fault is gone')", "raise KeyError"])
@@ -120,13 +121,7 @@ def test_a_script_that_does_not_show_the_fault_is_not_verified(run, monkeypatch,
 
 
 def test_every_build_is_counted_and_a_script_started_ahead_verifies(run, monkeypatch, tmp_path):
-    start = Backend.start
-
-    def overlapping(self, *arguments, **keywords):
-        self.overlap_builds()
-        return start(self, *arguments, **keywords)
-
-    monkeypatch.setattr(Backend, "start", overlapping)
+    monkeypatch.setattr(Pool, "can_overlap", lambda self, weight_bytes: True)
     # A fault with a rate notes each build in the counter.
     report = run(parse("g (float[8] x) => (float[8] y) { y = Neg(x) }"), None, [at_neg("zero") | {"rate": 1}])
     assert report.findings[0].verified

@@ -6,18 +6,19 @@ import pytest
 from faults import assert_answer, files, repro_nodes, rows
 from graphs import normal, parse
 
-from bisect_trt.clock import Clock
-from bisect_trt.compare.comparison import Judge, worst
-from bisect_trt.compare.formats import FP16, Precision
 from bisect_trt.compare.metrics import classify
-from bisect_trt.compare.ranges import range_problem
+from bisect_trt.core.clock import Clock
+from bisect_trt.core.formats import FP16
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.runtime import kernels
-from bisect_trt.runtime.kernels import Kernels
-from bisect_trt.runtime.reference import Hook, Reference
-from bisect_trt.search import investigation
-from bisect_trt.search.lost_range import with_half_ends
+from bisect_trt.probe.comparison import Judge, worst
+from bisect_trt.reference import kernels
+from bisect_trt.reference.kernels import Kernels
+from bisect_trt.reference.precision import Precision
+from bisect_trt.reference.walk import Hook, Reference
+from bisect_trt.studies.locate import investigation
+from bisect_trt.studies.locate.lost_range import with_half_ends
+from bisect_trt.studies.locate.range_blame import range_problem
 
 # Computes with numpy in the model's own types, so fp16 really overflows.
 STRICT = [{"strict": True}]
@@ -222,7 +223,7 @@ def test_an_overflow_that_one_build_avoids_by_luck_is_still_reported(run, monkey
     inputs = files("zero_rmsnorm_fp16")
     fault = [{"strict": True, "unless_outputs": ["tanh_8:0"]}]
     assert run(*inputs, fault).verdict == "agree"
-    monkeypatch.setattr(investigation, "chooses_precision", lambda oracle: True)
+    monkeypatch.setattr(investigation, "chooses_precision", lambda checker: True)
     report = run(*inputs, fault, workaround=True)
     (finding,) = report.findings
     assert (finding.kind, finding.cause.name, finding.symptom.name, finding.verified) == (

@@ -15,7 +15,7 @@ import pytest
 from graphs import chain, normal, parse
 
 from bisect_trt import InputError, Options, SetupError, bisect, load_report
-from bisect_trt.request import InterruptibleClock
+from bisect_trt.task import InterruptibleClock
 
 CPU = ("--backend", "ort:cpu")
 

@@ -10,11 +10,11 @@ from reports import HOSTILE, SOURCE, compared, faulty, finding_at, hostile, larg
 from textual import events
 
 from bisect_trt import Report, load_report
+from bisect_trt.core.text import printable
 from bisect_trt.report.folder import save_report
 from bisect_trt.report.viewer.app import Viewer
 from bisect_trt.report.viewer.detail import describe_row
 from bisect_trt.report.viewer.rows import RowIndex, culprit
-from bisect_trt.text import printable
 
 
 class Look:

@@ -7,7 +7,7 @@ import pytest
 from faults import files
 from graphs import chain, normal, parse
 
-from bisect_trt.clock import Clock
+from bisect_trt.core.clock import Clock
 from bisect_trt.model.case import Case
 from bisect_trt.model.load import load_model
 from bisect_trt.model.rewrites.convert_opset import to_opset
@@ -16,8 +16,8 @@ from bisect_trt.model.rewrites.inline_functions import expand_bodies
 from bisect_trt.model.rewrites.pad_explicitly import pad_explicitly
 from bisect_trt.model.rewrites.spell_defaults import spell_defaults
 from bisect_trt.model.save import to_model
-from bisect_trt.runtime.reference import Reference
-from bisect_trt.search.recording import Recording
+from bisect_trt.reference.recording import Recording
+from bisect_trt.reference.walk import Reference
 
 WARP = parse(
     'g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) { a = Neg(x) y = GridSample<mode = "linear">(a, grid) }',

@@ -7,14 +7,11 @@ from collections import deque
 
 import numpy as np
 
-from .formats import Format
+from ..core.formats import GAIN, REAL_TO_INJECTED, Format
 from .judgement import WRONG_SHAPE, Judgement, over, worst_element
 from .metrics import as_numbers, classify, difference, magnitudes, norm
 from .rows import RowEnvelope
 
-# Injected noise is uniform within GAIN units, which is about REAL_TO_INJECTED times what rounding to nearest gives.
-GAIN = 4.0
-REAL_TO_INJECTED = 5.5
 _NORM_MARGIN = 2.0
 _ELEMENT_MARGIN = 3.0
 _LEAST_LOST_SIGNAL = 0.25

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..results import Kind
+from ..core.results import Kind
 from .metrics import classify, difference, magnitudes, norm
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..results import Kind
+from ..core.results import Kind
 
 
 def as_numbers(array: np.ndarray) -> np.ndarray:

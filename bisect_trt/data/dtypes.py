@@ -5,8 +5,8 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from ..errors import InputError
-from ..text import printable
+from ..core.errors import InputError
+from ..core.text import printable
 
 
 def type_name(dtype: np.dtype) -> str:

@@ -6,9 +6,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ..data import limits
-from ..errors import InputError
-from ..text import quoted
+from ..core.errors import InputError
+from ..core.text import quoted
+from . import limits
 from .json_forms import read_json
 from .npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries
 from .protobuf import protobuf_entry

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from ..data import limits
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.text import quoted, shape_text
 from ..model.spec import TensorSpec
-from ..text import quoted, shape_text
+from . import limits
 from .dtypes import convert, is_exact, portable_type, tidy, type_name
 from .raw import decode_raw, other_readings, raw_layout
 from .records import Entry

@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data import limits
-from ..errors import InputError
-from ..text import listing, printable, quoted, shape_text
+from ..core.errors import InputError
+from ..core.text import listing, printable, quoted, shape_text
+from . import limits
 from .npz import NPY_MAGIC, ZIP_MAGIC, npy_entry, npz_entries
 from .records import Entry, Part
 

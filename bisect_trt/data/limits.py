@@ -1,7 +1,7 @@
 """Limits on data, set well above what real runs bring. docs/data.md lists them."""
 
-from ..errors import InputError
-from ..text import size_text
+from ..core.errors import InputError
+from ..core.text import size_text
 
 ARRAY_BYTES = 8 << 30
 TOTAL_BYTES = 16 << 30

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from ..data import limits
-from ..errors import InputError, SetupError
+from ..core.errors import InputError, SetupError
+from ..core.text import counted, listing, printable, quoted
 from ..model.spec import TensorSpec
-from ..text import counted, listing, printable, quoted
+from . import limits
 from .fit import fit_input, fit_output
 from .names import match_names
 from .random_data import random_sample

@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.text import counted, listing, quoted
 from ..model.spec import TensorSpec
-from ..text import counted, listing, quoted
 from .records import Entry, Part, Role
 from .shapes import fits
 

@@ -18,9 +18,9 @@ from typing import IO
 
 import numpy as np
 
-from ..data import limits
-from ..errors import InputError
-from ..text import printable, quoted
+from ..core.errors import InputError
+from ..core.text import printable, quoted
+from . import limits
 from .dtypes import portable_type
 from .records import Entry
 

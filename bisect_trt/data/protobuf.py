@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..data import limits
-from ..errors import InputError
-from ..text import quoted, shape_text
+from ..core.errors import InputError
+from ..core.text import quoted, shape_text
+from . import limits
 from .records import Entry, Role
 
 

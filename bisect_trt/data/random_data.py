@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..data import limits
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.text import quoted, shape_text
 from ..model.spec import TensorSpec
-from ..text import quoted, shape_text
+from . import limits
 from .dtypes import portable_type
 from .records import Sample
 from .shapes import check_shape
@@ -72,7 +72,7 @@ def _usual_size(axis: int, shape: tuple[int | str | None, ...]) -> int:
         return 8
     if axis == 1 and shape[-1] not in (1, 3, 4):
         return 3
-    # Most image networks halve their input five times.
+    # Most image networks delta_debug their input five times.
     return 32
 
 

@@ -12,9 +12,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.text import counted, quoted, shape_text
 from ..model.spec import TensorSpec
-from ..text import counted, quoted, shape_text
 from .dtypes import bits_of, type_name
 from .records import Entry
 from .shapes import static_shape

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 Source = str | os.PathLike | Mapping[str, np.ndarray]
 Role = Literal["input", "output"]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.text import shape_text
 from ..model.spec import TensorSpec
-from ..text import shape_text
 
 
 def fits(shape: Sequence[int], spec: TensorSpec) -> bool:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from ..text import listing, quoted
+from ..core.errors import InputError
+from ..core.text import listing, quoted
 from .files import read_path
 from .records import Entry, Part, Role, Source
 

@@ -16,9 +16,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..errors import InputError
-from ..results import NodeRef
-from ..text import listing, quoted
+from ..core.errors import InputError
+from ..core.results import NodeRef
+from ..core.text import listing, quoted
 from .spec import TensorSpec
 
 
@@ -153,6 +153,10 @@ class Graph:
     @cached_property
     def dynamic(self) -> bool:
         return any(TensorSpec.of(info).dynamic for info in self.inputs)
+
+    @cached_property
+    def quantized(self) -> bool:
+        return any(proto.op_type.endswith("uantizeLinear") for proto in self.reached(n.proto for n in self.nodes))
 
     @cached_property
     def weight_bytes(self) -> int:

@@ -12,8 +12,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
-from ..errors import InputError
-from ..text import quoted, size_text
+from ..core.errors import InputError
+from ..core.text import quoted, size_text
 from .graph import Graph, nested_nodes, subgraphs
 from .values import is_packed
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..errors import InputError
-from ..text import listing, quoted, shape_text
+from ..core.errors import InputError
+from ..core.text import listing, quoted, shape_text
 from .case import Profile, Shape
 from .spec import TensorSpec
 

@@ -1,1 +1,1 @@
-"""What a run leaves for people: the report folder, the terminal output and the viewer."""
+"""Renders records: the report folder, the zip, the terminal, the page and the viewer."""

@@ -1,39 +1,33 @@
-"""Write one fault as a folder and a zip, and verify it with the zip's own script."""
+"""Write one fault as a folder and a zip."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import re
-import shutil
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from ..clock import OutOfTime
-from ..data import load_inputs, write_npz
-from ..errors import BisectError
+from ..backends.result import ScriptResult
+from ..backends.runtime import Runtime
+from ..config.build import BuildConfig
+from ..core.results import Finding
+from ..core.text import printable, size_text
+from ..data import write_npz
 from ..model.case import Case
-from ..model.load import load_model
+from ..model.graph import Graph
 from ..model.rename import renamed
 from ..model.save import is_consistent, save_model, tensor_info
 from ..model.spec import TensorSpec
-from ..results import Finding
-from ..runtime.backend import Backend, Job
-from ..runtime.kernels import CannotRun
-from ..search.explain import sides_with_backend, why
-from ..search.fault import Fault
-from ..search.oracle import Oracle, Probe
-from ..search.reducer import Reducer
-from ..text import printable, size_text
-from .anonymize import Anonymous, anonymize, without_paths
-from .commands import Recipe, polygraphy_command, trtexec_command, write_script
+from ..studies.anonymize import Anonymous, without_paths
+from ..studies.locate.fault import Fault
+from .commands import Repro, polygraphy_command, trtexec_command, write_script
 from .markdown import bug_report
 from .sentences import fault_notes, fault_summary
 
@@ -41,124 +35,125 @@ Item = TypeVar("Item")
 
 GITHUB_ZIP_LIMIT = 25 * 10**6
 _LOG_TAIL_LINES = 30
-_SECOND_CHANCES = 3
+_FEWEST_TRIES = 3
 # Such names are safe as keys in an npz, which is a zip, and in the arguments of trtexec and Polygraphy.
 _PLAIN_NAME = re.compile(r"(?!.*\.\.)[\w/][\w./:-]{0,200}", re.ASCII)
 
 
 @dataclass
-class _Draft:
-    """The results of a finding's slow steps, kept so that its files can be written again after an interruption."""
+class Evidence:
+    """What the studies have shown of a fault so far. Its files can be written again from this after an interruption."""
 
     fault: Fault
     anonymous: Anonymous | None = None
     expected: Mapping[str, np.ndarray] = field(default_factory=dict)
-    verified: bool = False
-    log: str | None = None
+    script: ScriptResult | None = None
     clause: str | None = None
     notes: list[str] = field(default_factory=list)
     retries: list[dict[str, str]] = field(default_factory=list)
 
+    @property
+    def shared(self) -> Fault:
+        """The fault as the zip may show it."""
+        return self.anonymous.fault if self.anonymous else self.fault
 
-class Bundler:
-    """`others` are the backends of --retry-with, by the interpreter's path.
 
-    Once `stopped`, it writes findings without building or running anything.
-    """
+class Bundle:
+    """`case` and `plugins` have the names that the written files use. `private` paths stay out of an anonymous zip."""
 
     def __init__(
         self,
-        oracle: Oracle,
-        directory: Path,
-        environment: Mapping[str, str],
-        anonymous: bool,
-        others: Mapping[str, Backend],
+        folder: Path,
+        evidence: Evidence,
+        runtime: Runtime,
+        config: BuildConfig,
+        plugins: Sequence[str],
+        timeouts: Mapping[str, float],
+        private: Sequence[str],
     ) -> None:
-        self.stopped = False
-        self._oracle = oracle
-        self._backend = oracle.backend
-        self._directory = directory
-        self._environment = environment
-        self._anonymous = anonymous
-        self._others = others
-        self._title = oracle.backend.runtime.title
-        converted = self._backend.converts(oracle.settings)
-        self._settings = dataclasses.replace(oracle.settings, fp16=False, bf16=False) if converted else oracle.settings
+        self._folder = folder
+        self._evidence = evidence
+        self._private = private
+        self._graph: Graph | None = None
+        probe, failure = evidence.shared.probe, evidence.shared.failure
+        changes = _unsafe_names(probe.case)
+        message = self._cleaned(failure.message)
+        for old in sorted(changes, key=len, reverse=True):
+            message = message.replace(old, changes[old])
 
-    def write(self, number: int, fault: Fault) -> Finding:
-        folder, draft = self._directory / f"finding-{number}", _Draft(fault)
-        try:
-            return self._write(number, draft, folder)
-        except (OutOfTime, KeyboardInterrupt):
-            self.stopped = True
-            self._backend.abandon()
-            shutil.rmtree(folder, ignore_errors=True)
-            return self._write(number, draft, folder)
+        def rekeyed(items: Mapping[str, Item]) -> dict[str, Item]:
+            return {changes.get(name, name): item for name, item in items.items()}
 
-    def _write(self, number: int, draft: _Draft, folder: Path) -> Finding:
-        fault = draft.fault
-        # Nothing is written before this, so that no file ever holds a real name.
-        if self._anonymous and draft.anonymous is None:
-            if not self.stopped:
-                self._oracle.report(f"Anonymising finding {number}")
-            draft.anonymous = anonymize(fault, self._oracle, search=not self.stopped)
-        shared = draft.anonymous.fault if draft.anonymous else fault
+        self.case = _checkable(renamed(probe.case, lambda name: changes.get(name, name)) if changes else probe.case)
+        self.plugins = [
+            f"./plugin-{index}{Path(path).suffix}" if evidence.anonymous else path
+            for index, path in enumerate(plugins, 1)
+        ]
+        written = dataclasses.replace(
+            probe,
+            case=self.case,
+            failure=dataclasses.replace(failure, message=message),
+            actual=rekeyed(probe.actual),
+            judgements=rekeyed(probe.judgements),
+        )
+        config, tries = runtime.after_conversion(config), max(evidence.shared.tries, _FEWEST_TRIES)
+        self._repro = Repro(written, rekeyed(evidence.expected), runtime, config, self.plugins, tries, timeouts)
+
+    def write_repro(self, graph: Graph) -> Path:
+        """Write what repro.py needs, and return the zip. `graph` is the case's as the backend gets it."""
+        folder, repro, self._graph = self._folder, self._repro, graph
         folder.mkdir()
-        if draft.anonymous:
-            names = json.dumps(draft.anonymous.names, indent=2)
-            (self._directory / f"{folder.name}-names.json").write_text(names + "\n")
-        recipe = self._recipe(draft, shared, folder)
-        probe = recipe.probe
-        graph = self._backend.as_built(probe.case.graph, self._oracle.settings)
+        if self._evidence.anonymous:
+            names = json.dumps(self._evidence.anonymous.names, indent=2)
+            folder.with_name(f"{folder.name}-names.json").write_text(names + "\n")
         save_model(graph, folder / "repro.onnx")
-        for name, arrays in (("inputs", probe.case.feeds), ("expected", recipe.expected), ("actual", probe.actual)):
+        for name, arrays in (("inputs", self.case.feeds), ("expected", repro.expected), ("actual", repro.probe.actual)):
             if arrays or name == "inputs":
                 write_npz(folder / f"{name}.npz", arrays)
-        write_script(recipe, folder)
+        write_script(repro, folder)
+        return _zip(folder)
 
-        if not self.stopped:
-            self._oracle.report(f"Verifying finding {number} with its repro.py")
-            self._verify(draft, shared, recipe, folder)
-            if shared.tries > recipe.tries:
-                write_script(dataclasses.replace(recipe, tries=shared.tries), folder)
-            draft.clause = why(fault, self._oracle.judge)
-            draft.notes += self._opinions(fault)
-            for python in self._others:
-                draft.retries.append(self._retry(python, shared, probe, folder))
-        fault.rate = fault.rate or shared.rate
-        finding = self._finding(fault, draft, folder)
-
-        log = self._cleaned(probe.outcome.log if draft.log is None else draft.log, folder)
+    def finish(self, environment: Mapping[str, str]) -> Finding:
+        """Add the texts that tell what the checks showed, and return the finding under the user's own names."""
+        assert self._graph is not None
+        folder, evidence = self._folder, self._evidence
+        repro = dataclasses.replace(self._repro, tries=max(self._repro.tries, evidence.shared.tries))
+        write_script(repro, folder)
+        log = self._cleaned(evidence.script.log if evidence.script else repro.probe.result.log)
         # The zip tells of the repro's own error. The untouched model's can hold any of its names.
-        public = self._finding(dataclasses.replace(shared, message=""), draft, folder)
-        public.summary, public.message = (self._cleaned(text, folder) for text in (public.summary, public.message))
-        public.retries = [{key: self._cleaned(text, folder) for key, text in item.items()} for item in draft.retries]
-        commands = polygraphy_command(recipe, folder), trtexec_command(recipe, folder)
+        public = self._finding(dataclasses.replace(evidence.shared, message=""))
+        public.summary, public.message = self._cleaned(public.summary), self._cleaned(public.message)
+        public.retries = [{key: self._cleaned(text) for key, text in item.items()} for item in evidence.retries]
+        commands = polygraphy_command(repro, folder), trtexec_command(repro, folder)
         (folder / "build.log").write_text(printable(log, keep_lines=True), encoding="utf-8")
-        text = bug_report(public, recipe, graph, self._environment, commands, log)
+        text = bug_report(public, repro, self._graph, environment, commands, log)
         (folder / "report.md").write_text(text, encoding="utf-8")
-        size = _zip(folder).stat().st_size
+        finding, size = self._finding(evidence.fault), _zip(folder).stat().st_size
         if size > GITHUB_ZIP_LIMIT:
             finding.notes.append(f"The zip is {size_text(size)}, over GitHub's limit of 25 MB. Share a link to it.")
         return finding
 
-    def _finding(self, fault: Fault, draft: _Draft, folder: Path) -> Finding:
-        failure, real = fault.failure, draft.anonymous.real if draft.anonymous else None
-        notes = [*fault_notes(fault, self._title), *draft.notes]
+    def _finding(self, fault: Fault) -> Finding:
+        evidence, failure, title = self._evidence, fault.failure, self._repro.runtime.title
+        script, real = evidence.script, evidence.anonymous.real if evidence.anonymous else None
+        notes = [*fault_notes(fault, title), *evidence.notes]
+        if script and not script.reproduced:
+            notes.append(f"The zip's repro.py did not show the fault. It said: {printable(script.verdict)}")
         if real is not None:
             notes.append(f"Names and values were replaced. What remains of the model: {'; '.join(real)}.")
+        log = fault.probe.result.log if failure.gave_no_output else ""
         return Finding(
             kind=fault.kind,
             cause=fault.cause.ref() if fault.cause else None,
             symptom=next((node.ref() for node in (fault.symptom, fault.cause) if node), None),
-            summary=fault_summary(fault, self._title, draft.clause),
-            repro=f"{folder.name}/repro.onnx",
-            verified=draft.verified,
+            summary=fault_summary(fault, title, evidence.clause),
+            repro=f"{self._folder.name}/repro.onnx",
+            verified=bool(script and script.reproduced),
             minimal=fault.minimal,
             blame=fault.blame,
             notes=notes,
             message=fault.message or failure.message,
-            log_tail="\n".join(fault.probe.outcome.log.splitlines()[-_LOG_TAIL_LINES:]) if failure.breaks else "",
+            log_tail="\n".join(log.splitlines()[-_LOG_TAIL_LINES:]),
             signal=failure.signal,
             nodes=[
                 node.ref() for node in fault.probe.case.graph.nodes if node.op_type != "Constant" or node is fault.cause
@@ -166,102 +161,15 @@ class Bundler:
             also=fault.also,
             hidden_by_marking=fault.hidden,
             failure_rate=fault.rate,
-            zip=f"{folder.name}.zip",
+            zip=f"{self._folder.name}.zip",
             real_values=real,
-            retries=draft.retries,
+            retries=evidence.retries,
         )
 
-    def _replay(self, backend: Backend, fault: Fault, case: Case, folder: Path) -> Probe:
-        """Run the written files, and judge the result against the reference on the case that they were made from."""
-        path = (folder / "repro.onnx").resolve()
-        graph = load_model(path)
-        specs = [TensorSpec.of(info) for info in graph.inputs]
-        feeds = load_inputs([folder / "inputs.npz"], specs)[0].arrays if specs else {}
-        builds_only = fault.failure.breaks and fault.failure.stage in ("parse", "build")
-        outcome = backend.run(Case(graph, feeds, case.profile, path), self._settings, Job(run=not builds_only))
-        return self._oracle.assess(case, outcome, judged=not fault.failure.breaks)
-
-    def _verify(self, draft: _Draft, fault: Fault, recipe: Recipe, folder: Path) -> None:
-        plugins = dict(zip(recipe.plugins, self._backend.plugins, strict=True)) if self._anonymous else {}
-        with contextlib.closing(self._backend.script()) as script:
-            try:
-                result = script.run(_zip(folder), plugins)
-            finally:
-                self._backend.builds += script.builds
-                if len(recipe.probe.case.graph.nodes) >= self._backend.whole_size:
-                    self._backend.whole_builds += script.builds
-        draft.verified, draft.log = result.reproduced, result.log
-        if not result.reproduced:
-            draft.notes.append(f"The zip's repro.py did not show the fault. It said: {printable(result.verdict)}")
-        elif fault.rate is None and not result.steady:
-            reducer = Reducer(self._oracle, fault.probe)
-            fault.rate = reducer.failure_rate(8) or 1 / script.builds
-            fault.tries = max(reducer.tries, 4)
-
-    def _opinions(self, fault: Fault) -> list[str]:
-        judge = self._oracle.judge
-        if fault.blame != "backend" or judge.tolerance:
-            return []
-        if sides_with_backend(fault.probe, judge, "onnx"):
-            return [
-                f"ONNX's own reference implementation agrees with {self._title}, so ONNX Runtime may be the wrong side."
-            ]
-        return []
-
-    def _retry(self, python: str, fault: Fault, written: Probe, folder: Path) -> dict[str, str]:
-        backend = self._others[python]
-        self._oracle.report(f"Running the repro in {printable(python)}")
-        try:
-            label = backend.runtime.label
-            probes = (self._replay(backend, fault, written.case, folder) for _ in range(fault.tries))
-            probe = next(probes)
-            probe = next((other for other in probes if not other.passed), probe) if probe.passed else probe
-        except BisectError as error:
-            return {"python": python, "runtime": "none", "result": f"not run: {error}"}
-        needs_run = fault.failure.needs_run
-        if probe.failure is not None:
-            result = "still fails" if fault.failure.same(probe.failure) else f"fails differently: {probe.failure.kind}"
-        elif probe.doubt or (needs_run and probe.outcome.status != "ran"):
-            result = f"not run: {probe.doubt or 'there is no GPU'}"
-        else:
-            result = "passes" if needs_run else "builds"
-        return {"python": python, "runtime": label, "result": result}
-
-    def _recipe(self, draft: _Draft, fault: Fault, folder: Path) -> Recipe:
-        """The fault's probe under the names that the written files have."""
-        probe, backend = fault.probe, self._backend
-        if probe.comparison is not None:
-            draft.expected = probe.comparison.expected
-        elif not self.stopped:
-            with contextlib.suppress(CannotRun):
-                draft.expected = self._oracle.judge.compare(probe.case).expected
-        changes = _unsafe_names(probe.case)
-        message = self._cleaned(fault.failure.message, folder)
-        for old in sorted(changes, key=len, reverse=True):
-            message = message.replace(old, changes[old])
-
-        def rekeyed(items: Mapping[str, Item]) -> dict[str, Item]:
-            return {changes.get(name, name): item for name, item in items.items()}
-
-        written = dataclasses.replace(
-            probe,
-            case=_checkable(renamed(probe.case, lambda name: changes.get(name, name)) if changes else probe.case),
-            failure=dataclasses.replace(fault.failure, message=message),
-            actual=rekeyed(probe.actual),
-            judgements=rekeyed(probe.judgements),
-        )
-        plugins = backend.plugins
-        if self._anonymous:
-            plugins = [f"./plugin-{index}{Path(path).suffix}" for index, path in enumerate(plugins, 1)]
-        tries, limits = max(fault.tries, _SECOND_CHANCES), (backend.timeouts["build"], backend.timeouts["run"])
-        return Recipe(written, rekeyed(draft.expected), backend.runtime, self._settings, plugins, tries, *limits)
-
-    def _cleaned(self, text: str, folder: Path) -> str:
-        text = text.replace(str((folder / "repro.onnx").resolve()), "repro.onnx")
-        if not self._anonymous:
-            return text
-        places = (self._directory.resolve(), self._oracle.scratch, Path.cwd(), Path.home(), sys.prefix)
-        return without_paths(text, [*map(str, places), *self._backend.plugins, *self._others])
+    def _cleaned(self, text: str) -> str:
+        text = text.replace(str((self._folder / "repro.onnx").resolve()), "repro.onnx")
+        places = (self._folder.parent.resolve(), Path.cwd(), Path.home(), sys.prefix, *self._private)
+        return without_paths(text, map(str, places)) if self._evidence.anonymous else text
 
 
 def _unsafe_names(case: Case) -> dict[str, str]:

@@ -12,35 +12,30 @@ from pathlib import Path
 
 import numpy as np
 
+from ..backends.runtime import BOUNDS, Runtime
+from ..backends.script import SOURCE
+from ..config.build import BuildConfig
+from ..config.spellings import trtexec_flags
+from ..core.text import shape_text
 from ..model.case import Shape
 from ..model.spec import TensorSpec
-from ..runtime.backend import RUN_TIMEOUT, Runtime
-from ..runtime.child.providers import PROVIDERS, provider_environment, provider_options
-from ..runtime.script import SOURCE, module_of
-from ..search.oracle import Probe
-from ..settings import Settings
-from ..text import shape_text
+from ..probe.checker import Probe
 
 _START_SECONDS = 300
-_BOUNDS = ("min", "opt", "max")
 _TRTEXEC_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a written repro is built and judged. `settings` has no precision flag where the graph was converted.
-
-    `timeout` is the limit in seconds for each stage but the run.
-    """
+class Repro:
+    """How a written repro is built and judged. `config` has no precision flag where the graph was converted."""
 
     probe: Probe
     expected: Mapping[str, np.ndarray]
     runtime: Runtime
-    settings: Settings
+    config: BuildConfig
     plugins: list[str]
     tries: int
-    timeout: float
-    run_timeout: float = RUN_TIMEOUT
+    timeouts: Mapping[str, float]
 
     @property
     def runs(self) -> bool:
@@ -58,30 +53,25 @@ class Recipe:
         return {name: (case.feeds[name].shape,) * 3 for name in dynamic} | case.profile
 
 
-def write_script(recipe: Recipe, folder: Path) -> None:
-    name, settings, probe = recipe.runtime.name, recipe.settings, recipe.probe
-    flags = {flag.upper(): True for flag in recipe.runtime.precision_flags if getattr(settings, flag)}
+def write_script(repro: Repro, folder: Path) -> None:
+    runtime, probe = repro.runtime, repro.probe
     config: dict[str, object] = {
         "failure": _recorded(probe),
-        "module": module_of(name),
-        "builder_flags": flags | ({} if settings.tf32 else {"TF32": False}),
-        "environment": provider_environment(name, settings.tf32),
-        "opt_level": settings.opt_level,
-        "workspace": settings.workspace,
+        "module": runtime.module,
+        "environment": runtime.environment(repro.config),
+        **runtime.script_config(repro.config, probe.case.profile),
         "profile": probe.case.profile,
-        "plugins": recipe.plugins,
-        "run": recipe.runs,
+        "plugins": repro.plugins,
+        "run": repro.runs,
         # Only the outputs that were wrong: rounding in another one is not this failure.
         "tolerances": {
-            output: None if found.kind == "shape" else recipe.tolerances[output]
+            output: None if found.kind == "shape" else repro.tolerances[output]
             for output, found in probe.judgements.items()
             if found.ratio > 1
         },
-        "tries": recipe.tries,
-        "timeouts": {"start": _START_SECONDS, "build": recipe.timeout, "run": recipe.run_timeout},
+        "tries": repro.tries,
+        "timeouts": {"start": _START_SECONDS, **repro.timeouts},
     }
-    if name in PROVIDERS:
-        config["provider"] = PROVIDERS[name], provider_options(name, vars(settings), probe.case.profile)
     (folder / "repro.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     (folder / "repro.py").write_bytes(SOURCE.read_bytes())
 
@@ -91,7 +81,7 @@ def _recorded(probe: Probe) -> dict[str, str] | None:
     failure = probe.failure
     if failure is None or not (failure.message or probe.judgements):
         return None
-    if not failure.breaks:
+    if not failure.gave_no_output:
         return {"kind": "wrong result", "message": ""}
     how = f"of {failure.signal}" if failure.signal else "with no signal"
     messages = {
@@ -103,49 +93,32 @@ def _recorded(probe: Probe) -> dict[str, str] | None:
     return {"kind": failure.kind, "message": messages.get(failure.kind, start)}
 
 
-def polygraphy_command(recipe: Recipe, folder: Path) -> str:
+def polygraphy_command(repro: Repro, folder: Path) -> str:
     """Write the JSON files that Polygraphy reads, and return its command."""
-    runtime, settings, feeds = recipe.runtime, recipe.settings, recipe.probe.case.feeds
-    words = ["polygraphy", "run", "repro.onnx"]
-    if runtime.is_tensorrt:
-        # Polygraphy turns TF32 off unless told otherwise, except on TensorRT-RTX.
-        switches = {"--tf32": settings.tf32, "--fp16": settings.fp16, "--bf16": settings.bf16, "--int8": settings.int8}
-        words += ["--trt", *(flag for flag, on in switches.items() if on and runtime.precision_flags)]
-        words += ["--tf32"] if settings.tf32 and runtime.name == "tensorrt" and not runtime.precision_flags else []
-        words += [] if settings.opt_level is None else ["--builder-optimization-level", str(settings.opt_level)]
-        words += [] if settings.workspace is None else ["--pool-limit", f"workspace:{settings.workspace}"]
-        words += ["--plugins", *recipe.plugins] if recipe.plugins else []
-        for index, bound in enumerate(_BOUNDS if recipe.profile else ()):
-            shapes = (f"{name}:[{','.join(map(str, bounds[index]))}]" for name, bounds in recipe.profile.items())
-            words += [f"--trt-{bound}-shapes", *shapes]
-    else:
-        words += ["--onnxrt", "--providers", runtime.name.removeprefix("ort:")]
+    feeds = repro.probe.case.feeds
+    words = repro.runtime.polygraphy_line(repro.config, repro.profile, repro.plugins)
     if feeds:
         (folder / "inputs.json").write_text(json.dumps([{name: _encoded(array) for name, array in feeds.items()}]))
         words += ["--load-inputs", "inputs.json"]
-    if recipe.tolerances:
-        outputs = {name: _tagged("LazyArray", values=_encoded(array)) for name, array in recipe.expected.items()}
+    if repro.tolerances:
+        outputs = {name: _tagged("LazyArray", values=_encoded(array)) for name, array in repro.expected.items()}
         result = _tagged("IterationResult", outputs=outputs, runtime=None, runner_name="reference")
         (folder / "expected.json").write_text(json.dumps(_tagged("RunResults", lst=[["reference", [result]]])))
         words += ["--load-outputs", "expected.json"]
         for index, flag in enumerate(("--atol", "--rtol")):
-            words += [flag, *(f"{name}:{limits[index]:g}" for name, limits in recipe.tolerances.items())]
-    variables = provider_environment(runtime.name, settings.tf32)
-    variables |= {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if runtime.name == "tensorrt-rtx" else {}
-    return shlex.join([*(f"{name}={value}" for name, value in variables.items()), *words])
+            words += [flag, *(f"{name}:{limits[index]:g}" for name, limits in repro.tolerances.items())]
+    return shlex.join(words)
 
 
-def trtexec_command(recipe: Recipe, folder: Path) -> str:
+def trtexec_command(repro: Repro, folder: Path) -> str:
     """Write the raw files that trtexec reads, in the types that the engine binds, and return its command."""
-    runtime, feeds = recipe.runtime, recipe.probe.case.feeds
-    words = ["tensorrt_rtx" if runtime.name == "tensorrt-rtx" else "trtexec", "--onnx=repro.onnx"]
-    words += trtexec_flags(recipe.settings) + [f"--staticPlugins={plugin}" for plugin in recipe.plugins]
-    shapes = {
-        f"--{bound}Shapes": {n: b[index] for n, b in recipe.profile.items()} for index, bound in enumerate(_BOUNDS)
-    }
+    runtime, feeds = repro.runtime, repro.probe.case.feeds
+    words = [runtime.trtexec, "--onnx=repro.onnx"]
+    words += trtexec_flags(repro.config) + [f"--staticPlugins={plugin}" for plugin in repro.plugins]
+    shapes = {f"--{bound}Shapes": {n: b[index] for n, b in repro.profile.items()} for index, bound in enumerate(BOUNDS)}
     shapes["--shapes"] = {
         name: feeds[name].shape if feeds[name].ndim == len(bounds[0]) else tuple(feeds[name].reshape(-1).tolist())
-        for name, bounds in recipe.profile.items()
+        for name, bounds in repro.profile.items()
     }
     for flag, given in shapes.items():
         if given:
@@ -153,7 +126,7 @@ def trtexec_command(recipe: Recipe, folder: Path) -> str:
     narrow = {"float64": "float32", **({"int64": "int32"} if runtime.narrows_int64 else {})}
     arrays = {name: a.astype(narrow.get(a.dtype.name, a.dtype)) for name, a in feeds.items() if a.dtype != object}
     types = [_TRTEXEC_TYPES.get(array.dtype.name, array.dtype.name) for array in arrays.values()]
-    if {"fp16", "bf16"} & set(types) and runtime.precision_flags:
+    if {"fp16", "bf16"} & set(types) and runtime.weakly_typed:
         # For a weakly typed network, trtexec's inputs are fp32 unless it is told otherwise.
         words.append(f"--inputIOFormats={','.join(f'{name}:chw' for name in types)}")
     for index, array in enumerate(arrays.values()):
@@ -161,19 +134,6 @@ def trtexec_command(recipe: Recipe, folder: Path) -> str:
     if arrays:
         words.append(f"--loadInputs={','.join(f'{_key(name)}:input-{i}.bin' for i, name in enumerate(arrays))}")
     return shlex.join([*words, "--dumpOutput", "--verbose"])
-
-
-def trtexec_flags(settings: Settings) -> list[str]:
-    switches = {
-        "--noTF32": not settings.tf32,
-        "--fp16": settings.fp16,
-        "--bf16": settings.bf16,
-        "--int8": settings.int8,
-    }
-    words = [flag for flag, on in switches.items() if on]
-    words += [] if settings.opt_level is None else [f"--builderOptimizationLevel={settings.opt_level}"]
-    # With no suffix, trtexec reads the size in MiB.
-    return words + ([] if settings.workspace is None else [f"--memPoolSize=workspace:{settings.workspace / 2**20:g}"])
 
 
 def _key(name: str) -> str:

@@ -11,10 +11,9 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import InputError
-from ..results import SCHEMA_VERSION, Diagnosis, Finding, NodeRef, Report, Row, SampleResult, Workaround
-from ..runtime.child.machine import DISK_FULL
-from ..text import quoted
+from ..core.errors import DISK_FULL, InputError
+from ..core.results import SCHEMA_VERSION, Diagnosis, Finding, NodeRef, Report, Row, SampleResult, Workaround
+from ..core.text import quoted
 
 DEFAULT_NAME = "bisect-trt-report"
 _MARKER = ".running"

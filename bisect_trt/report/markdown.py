@@ -9,12 +9,13 @@ import onnx
 from onnx import numpy_helper
 
 from ..compare.detail import describe
+from ..config.spellings import our_flags
+from ..core.results import Finding
+from ..core.text import counted, printable, shape_text
 from ..model.graph import Graph
 from ..model.save import to_model
 from ..model.values import widen
-from ..results import Finding
-from ..text import counted, printable, shape_text
-from .commands import Recipe
+from .commands import Repro
 
 _MOST_TEXT_LINES = 80
 _MOST_LOG_LINES = 40
@@ -31,15 +32,15 @@ _LABELS = {
 
 
 def bug_report(
-    finding: Finding, recipe: Recipe, graph: Graph, environment: Mapping[str, str], commands: Sequence[str], log: str
+    finding: Finding, repro: Repro, graph: Graph, environment: Mapping[str, str], commands: Sequence[str], log: str
 ) -> str:
     """`finding` is as the bundle may tell it, and `graph` is the repro as it was written."""
     facts = {label: environment.get(key, "none found") for key, label in _LABELS.items()}
     facts |= {key: value for key, value in environment.items() if key not in _LABELS}
     model = to_model(graph, large_weights=False)
     facts["Opset"] = ", ".join(f"{item.domain or 'ai.onnx'} {item.version}" for item in model.opset_import)
-    facts["Build flags"] = " ".join(recipe.settings.flags()) or "the defaults"
-    files = "`inputs.npz` has the inputs" + (", `expected.npz` ONNX Runtime's outputs" if recipe.expected else "")
+    facts["Build flags"] = " ".join(our_flags(repro.config)) or "the defaults"
+    files = "`inputs.npz` has the inputs" + (", `expected.npz` ONNX Runtime's outputs" if repro.expected else "")
     parts = [
         "## Description",
         escaped(finding.summary),
@@ -48,8 +49,8 @@ def bug_report(
         "`repro.py` was run from this zip, and showed the fault."
         if finding.verified
         else "**The repro has not been confirmed from these files.**",
-        fenced(finding.message) if finding.message else _worst_elements(recipe),
-        f"{escaped(environment['reference'])} runs the repro without error." if recipe.expected else "",
+        fenced(finding.message) if finding.message else _worst_elements(repro),
+        f"{escaped(environment['reference'])} runs the repro without error." if repro.expected else "",
         _table(("Runtime", "Result"), ((item["runtime"], item["result"]) for item in finding.retries)),
         "## Environment",
         _table(("Item", "Version"), facts.items()),
@@ -63,7 +64,7 @@ def bug_report(
         "With Polygraphy:",
         fenced(commands[0], "sh"),
         "With trtexec, which prints the outputs but does not compare them:"
-        if recipe.runtime.is_tensorrt
+        if repro.runtime.is_tensorrt
         else "To try the same graph on TensorRT:",
         fenced(commands[1], "sh"),
         "The end of `build.log`:" if log.strip() else "",
@@ -90,14 +91,14 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([f"| {' | '.join(headings)} |", "|" + " --- |" * len(headings), *lines]) if lines else ""
 
 
-def _worst_elements(recipe: Recipe) -> str:
-    probe = recipe.probe
+def _worst_elements(repro: Repro) -> str:
+    probe = repro.probe
     if not probe.judgements:
         return ""
     name = probe.worst_output
-    worst = describe(name, recipe.expected[name], widen(probe.actual[name]), in_full=True).get("worst", [])
+    worst = describe(name, repro.expected[name], widen(probe.actual[name]), in_full=True).get("worst", [])
     rows = ((f"{name}{item['index']}", f"{item['reference']:.7g}", f"{item['backend']:.7g}") for item in worst[:5])
-    return _table(("Element", "ONNX Runtime", recipe.runtime.title), rows)
+    return _table(("Element", "ONNX Runtime", repro.runtime.title), rows)
 
 
 def _as_text(model: onnx.ModelProto) -> str:

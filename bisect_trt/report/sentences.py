@@ -8,16 +8,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..compare.formats import FP32
 from ..compare.metrics import difference, relative_error
 from ..compare.rows import reordered
+from ..core.formats import FP32
+from ..core.results import Row
+from ..core.text import counted, error_text, listing, printable, quoted, shape_text
 from ..model.graph import Node
 from ..model.values import widen
-from ..results import Row
-from ..search.fault import Fault
-from ..search.magnified import magnifier
-from ..search.oracle import Probe
-from ..text import counted, error_text, listing, printable, quoted, shape_text
+from ..probe.checker import Probe
+from ..studies.locate.amplified import magnifier
+from ..studies.locate.fault import Fault
 
 # Past this, a reader would not believe "ordinary". It is 4e-4 in fp32, and a tenth in TF32 or fp16.
 _MOST_ORDINARY_UNITS = 200
@@ -38,7 +38,7 @@ def node_text(node: Node) -> str:
 def fault_summary(fault: Fault, backend: str, why: str | None) -> str:
     failure = fault.failure
     if fault.cause is None:
-        what = _BREAKS[failure.kind] if failure.breaks else " gives wrong results for"
+        what = _BREAKS[failure.kind] if failure.gave_no_output else " gives wrong results for"
         return f"{backend}{what} a group of {counted(len(fault.members), 'node')}, which was not narrowed to one."
     cause = node_text(fault.cause)
     if fault.blame != "backend":
@@ -51,7 +51,7 @@ def fault_summary(fault: Fault, backend: str, why: str | None) -> str:
         return f"{backend} gives {cause} the shape {got} instead of {wanted}{then}."
     others = [node.name for node in fault.members if node.position not in {fault.cause.position, *fault.companions}]
     company = f" together with {listing(others, most=4)}" if others else ""
-    if failure.breaks:
+    if failure.gave_no_output:
         return f"{backend}{_BREAKS[failure.kind]} {cause}{company}: {_reason(fault.message or failure.message)}"
     verb, measure = _wrongness(fault.probe)
     return f"{backend} {verb} {cause}{company}{measure}{f', {why}' if why else ''}."

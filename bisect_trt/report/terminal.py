@@ -14,8 +14,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ..results import Finding, Report, Row, Workaround
-from ..text import counted, error_text, listing, printable, shape_text
+from ..core.results import Finding, Report, Row, Workaround
+from ..core.text import counted, error_text, listing, printable, shape_text
 
 STATUS_STYLES = {
     "cause": "bold red",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..core.results import Report, SampleResult, Status
+from ..core.text import printable
 from ..model.case import Case
-from ..results import Report, Status
-from ..search.caveats import caveats
-from ..search.investigation import Investigation
+from ..studies.caveats import caveats
+from ..studies.locate.investigation import Investigation
 from .sentences import agreement
 
 
@@ -17,7 +18,7 @@ def conclude(
     """`stopped` says why the search ended early and how far it got, if it did."""
     _mark_rows(investigation)
     report.rows = list(investigation.rows.values())
-    title, doubt = investigation.oracle.backend.runtime.title, investigation.doubt
+    title, doubt = investigation.checker.runtime.title, investigation.doubt
     doubt = stopped or doubt
     if report.findings or report.diagnoses:
         report.verdict = "fault"
@@ -41,6 +42,17 @@ def conclude(
     if report.verdict == "agree":
         report.caveats = list(caveats(investigation, cases))
         report.summary = " ".join([report.summary, *report.caveats])
+
+
+def sample_notice(samples: Sequence[SampleResult], index: int) -> list[str]:
+    """Which of several samples the report is about."""
+    ordinal = f"Sample {index + 1} of {len(samples)} ({printable(samples[index].name)})"
+    sentence = {
+        "fault": f"{ordinal} is the first that fails.",
+        "inconclusive": f"{ordinal} is the one that this verdict is about.",
+        "agree": f"{ordinal} is the one in the table; {sum(item.verdict == 'agree' for item in samples):,} agree.",
+    }[samples[index].verdict]
+    return [sentence] if len(samples) > 1 else []
 
 
 def _mark_rows(investigation: Investigation) -> None:

@@ -6,7 +6,7 @@ import base64
 import hashlib
 from importlib import resources
 
-from ...results import Report
+from ...core.results import Report
 from . import sections
 from .markup import escaped
 from .plot import plot_section

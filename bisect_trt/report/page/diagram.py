@@ -11,10 +11,10 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
+from ...core.results import Finding, NodeRef
+from ...core.text import counted, shape_text
 from ...model.graph import nested_nodes, reads
 from ...model.save import INVALID_MODEL
-from ...results import Finding, NodeRef
-from ...text import counted, shape_text
 
 MOST_NODES = 30
 _MOST_ENDS = 6

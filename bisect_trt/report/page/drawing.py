@@ -11,8 +11,8 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from ...results import Finding
-from ...text import printable, size_text
+from ...core.results import Finding
+from ...core.text import printable, size_text
 from .diagram import Box, read_diagram
 from .markup import clipped, escaped
 

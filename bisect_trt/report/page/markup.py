@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
-from ...text import printable
+from ...core.text import printable
 
 
 def escaped(text: str, keep_lines: bool = False) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ...results import Report, Row
+from ...core.results import Report, Row
 from ..viewer.rows import HIDDEN_FAULT
 from .markup import clipped, paragraph, section
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...results import Diagnosis, Finding, NodeRef, Report, Workaround
-from ...text import counted, listing
+from ...core.results import Diagnosis, Finding, NodeRef, Report, Workaround
+from ...core.text import counted, listing
 from ..terminal import latency_text
 from ..viewer.rows import cause_name
 from .drawing import repro_figure

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-from ...results import Row
+from ...core.results import Row
 from ..terminal import cells
 from ..viewer.rows import HEADINGS, SEVERITY, SUSPECTS, culprit
 from .markup import escaped, section

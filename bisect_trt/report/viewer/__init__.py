@@ -1,6 +1,6 @@
 """The interactive divergence table. It needs no GPU, model, runtime or onnx."""
 
-from ...results import Report
+from ...core.results import Report
 
 
 def view(report: Report) -> None:

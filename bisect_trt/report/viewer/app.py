@@ -16,8 +16,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.widgets import Static
 
-from ...results import Report
-from ...text import printable, quoted
+from ...core.results import Report
+from ...core.text import printable, quoted
 from .bars import key_hints, prompt_line, verdict_line
 from .detail import Detail
 from .rows import HEADINGS, SUSPECTS, RowIndex, culprit

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from ...results import Report
-from ...text import counted, printable
+from ...core.results import Report
+from ...core.text import counted, printable
 
 _VERDICT_COLOURS = {"agree": "green", "fault": "red", "inconclusive": "yellow"}
 _HINTS = {

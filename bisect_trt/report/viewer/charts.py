@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.text import Text
 
-from ...results import Row
-from ...text import error_text, printable
+from ...core.results import Row
+from ...core.text import error_text, printable
 
 Block = list[Text]
 

@@ -9,8 +9,8 @@ from rich.text import Text
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from ...results import Report, Row
-from ...text import printable, shape_text
+from ...core.results import Report, Row
+from ...core.text import printable, shape_text
 from ..terminal import STATUS_STYLES
 from .charts import Block, charts
 from .rows import HIDDEN_FAULT, cause_name

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from ...results import Finding, Row
-from ...text import printable
+from ...core.results import Finding, Row
+from ...core.text import printable
 
 HEADINGS = ("#", "node", "operator", "shape", "local", "accum.", "zeros", "NaN", "status")
 SUSPECTS = ("cause", "symptom", "involved", "suspect", "overflow", "underflow")

@@ -15,8 +15,8 @@ from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
-from ...results import Report
-from ...text import printable
+from ...core.results import Report
+from ...core.text import printable
 from ..terminal import print_report
 
 _HELP = {

@@ -17,8 +17,8 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from ...results import Row
-from ...text import printable, shape_text
+from ...core.results import Row
+from ...core.text import printable, shape_text
 from ..terminal import STATUS_STYLES, cells
 from .rows import HEADINGS, SUSPECTS
 

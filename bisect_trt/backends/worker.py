@@ -1,0 +1,206 @@
+"""One long-lived child process that hosts the backend, so that its crashes and hangs are not ours."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..core.clock import Clock
+from ..core.errors import DISK_FULL, InputError, SetupError
+from ..core.text import printable, quoted
+from .child.wire import PREFIX
+from .result import NO_OUTPUT, Result, TensorFile
+from .runtime import Runtime
+
+_LAUNCH = Path(__file__).parent / "child" / "launch.py"
+_START_SECONDS = 300
+_MOST_LOG_BYTES = 2**24
+_MACHINE_FAULTS = re.compile(
+    r"out ?of ?memory|bad_alloc|bad allocation|cudaErrorMemoryAllocation|ALLOC_FAILED|failed to allocate|"
+    r"CUDA Error: 2\b|driver version is insufficient|driver/library version mismatch|no CUDA-capable device|"
+    r"CUDA initialization failure|cannot open shared object|could not load library|unable to load library|"
+    r"no kernel image is available|unsupported SM\b|no space left on device|insufficient workspace",
+    re.IGNORECASE,
+)
+
+
+class Worker:
+    def __init__(
+        self,
+        python: str,
+        kind: type[Runtime],
+        plugins: Sequence[str],
+        log: Path,
+        clock: Clock,
+        environment: Mapping[str, str],
+    ) -> None:
+        self.stage = "start"
+        self.reused = False
+        self.busy = False
+        self._python = python
+        self._kind = kind
+        self._log = log
+        self._log_start = 0
+        self._clock = clock
+        self._since = time.monotonic()
+        self._timeouts: Mapping[str, float] = {"start": _START_SECONDS}
+        self._started: dict[str, Any] | None = None
+        self._reply: dict[str, Any] | None = None
+        self._messages: queue.Queue[tuple[float, dict[str, Any] | None]] = queue.Queue()
+        try:
+            with log.open("ab") as stream:
+                # Its own session keeps Ctrl-C from it, and lets us end whatever it starts.
+                self._process = subprocess.Popen(
+                    [python, str(_LAUNCH)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=stream,
+                    env={**os.environ, **environment},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
+            raise InputError(
+                f"The interpreter {quoted(python)} cannot be started: {error.strerror}. Give the path of a Python."
+            ) from error
+        threading.Thread(target=self._read, daemon=True).start()
+        self._send({**kind.worker_start(), "name": kind.name, "plugins": list(plugins)})
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def start_message(self) -> dict[str, Any]:
+        """What the worker said on starting, whether or not its runtime loaded."""
+        if self._started is None:
+            self.wait(lambda: False)
+            self._started, self._reply = self._reply, None
+        assert self._started is not None
+        return self._started
+
+    def ready(self) -> dict[str, Any]:
+        """What the worker said of its runtime, once that has loaded."""
+        started = self.start_message()
+        if started["status"] == "plugin":
+            raise InputError(f"{printable(started['message'])} Check that it was built for this runtime.")
+        if started["status"] == "missing":
+            raise SetupError(f"{printable(started['message'])} {self._kind.install_hint}")
+        if started["status"] == "environment":
+            raise SetupError(printable(started["message"]))
+        if started["status"] != "ready":
+            last = (self._log_text().strip().splitlines() or [started["message"]])[-1]
+            raise SetupError(
+                f"The backend did not start in {quoted(self._python)}: {printable(last)}\n"
+                "That interpreter needs Python 3.10 or later with numpy and the runtime: `pip install numpy`."
+            )
+        return started
+
+    def submit(self, job: dict[str, Any], timeouts: Mapping[str, float]) -> None:
+        self.ready()
+        self.stage, self._since, self._timeouts = "queued", time.monotonic(), timeouts
+        self._log_start = self._log.stat().st_size
+        self._reply, self.reused, self.busy = None, False, True
+        self._send(job)
+
+    def wait(self, enough: Callable[[], bool]) -> bool:
+        """Follow the job until it ends, and say so, or until `enough` is true."""
+        while self._reply is None:
+            try:
+                arrived, message = self._messages.get(block=not enough(), timeout=0.05)
+            except queue.Empty:
+                self._clock.check()
+                limit = self._timeouts.get(self.stage, self._timeouts.get("build", _START_SECONDS))
+                if time.monotonic() - self._since > limit:
+                    self.close()
+                    self._reply = {"status": "timeout", "message": f"No answer in {limit:g} s during the {self.stage}."}
+                elif enough():
+                    return False
+                continue
+            if message is None:
+                self._reply = self._crash_reply()
+            elif "stage" in message:
+                self.stage, self._since = message["stage"], arrived
+                self.reused |= self.stage == "reuse"
+            else:
+                self._reply = message
+        return True
+
+    def collect(self) -> Result:
+        self.wait(lambda: False)
+        assert self._reply is not None
+        reply, self.busy = dict(self._reply), False
+        if reply.pop("errno", None) in DISK_FULL:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._log.parent))
+        variants = [(TensorFile(variant["tensors"]), variant["count"]) for variant in reply.pop("variants", [])]
+        result = Result(**reply, stage=self.stage, log=self._log_text(), variants=list(variants))
+        if result.status in NO_OUTPUT:
+            self._blame_machine(result)
+        if result.status in ("run_error", "environment"):
+            self.close()  # A CUDA error is sticky: every later call in that process fails too.
+        return result
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._process.returncode is None and sys.platform != "win32":
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError):
+            assert self._process.stdin is not None
+            self._process.stdin.close()
+
+    def _blame_machine(self, result: Result) -> None:
+        last_words = result.log.strip().splitlines()[-3:] if result.status == "crash" else []
+        for line in (*result.message.splitlines(), *last_words):
+            if _MACHINE_FAULTS.search(line):
+                result.status = "environment"
+                result.message = (
+                    f"The machine is at fault, not the model: {line.strip()}\n"
+                    "Free memory, raise --workspace, or run `bisect-trt doctor` to check the installation."
+                )
+                return
+
+    def _crash_reply(self) -> dict[str, Any]:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        self.close()
+        code = self._process.returncode
+        # A wrapper script that does not exec reports its child's signal as 128 plus the number.
+        number = -code if code < 0 else code - 128
+        name = signal.Signals(number).name if number in set(signal.Signals) else None
+        if name == "SIGKILL":
+            return {"status": "environment", "message": "The backend was killed, most likely for lack of memory."}
+        how = f"died of {name}" if name else f"exited with status {code}"
+        return {"status": "crash", "signal": name, "message": f"The process {how}."}
+
+    def _send(self, message: dict[str, Any]) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # The reader reports a worker that has died.
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as stream:
+            for line in stream:
+                if line.startswith(PREFIX) and line.endswith(b"\n"):
+                    self._messages.put((time.monotonic(), json.loads(line[len(PREFIX) :])))
+        self._messages.put((time.monotonic(), None))
+
+    def _log_text(self) -> str:
+        with self._log.open("rb") as stream:
+            stream.seek(max(self._log_start, self._log.stat().st_size - _MOST_LOG_BYTES))
+            return stream.read().decode(errors="replace")

@@ -1,0 +1,1 @@
+"""The settings of a build, and how each tool spells them."""

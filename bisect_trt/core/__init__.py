@@ -1,0 +1,1 @@
+"""Errors, the clock, text, number formats and the result records."""

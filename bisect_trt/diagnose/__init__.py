@@ -1,1 +1,0 @@
-"""Faults outside the model's nodes: in the user's program, engine, export or installation."""

@@ -1,0 +1,72 @@
+"""Turn each fault into a finding: anonymise it, write its zip, verify that, and write what the checks showed."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from .core.clock import OutOfTime
+from .core.results import Finding, Report
+from .probe.checker import Checker
+from .probe.prober import Prober
+from .reference.kernels import CannotRun
+from .report.bundle import Bundle, Evidence
+from .studies.anonymize import anonymize
+from .studies.explain import second_opinion, why
+from .studies.locate.fault import Fault
+from .studies.verify import retry, verify
+
+
+class FindingWriter:
+    """`others` are the backends of --retry-with, by the interpreter's path.
+
+    Once `stopped`, it writes findings without building or running anything.
+    """
+
+    def __init__(
+        self, checker: Checker, report: Report, anonymous: bool, others: Mapping[str, Prober], stopped: bool
+    ) -> None:
+        self.stopped = stopped
+        self._checker = checker
+        self._report = report
+        self._anonymous = anonymous
+        self._others = others
+
+    def write(self, number: int, fault: Fault) -> Finding:
+        folder, evidence = self._report.directory / f"finding-{number}", Evidence(fault)
+        try:
+            return self._write(number, evidence, folder)
+        except (OutOfTime, KeyboardInterrupt):
+            self.stopped = True
+            self._checker.prober.abandon()
+            shutil.rmtree(folder, ignore_errors=True)
+            return self._write(number, evidence, folder)
+
+    def _write(self, number: int, evidence: Evidence, folder: Path) -> Finding:
+        checker, prober, fault = self._checker, self._checker.prober, evidence.fault
+        # Nothing is written before this, so that no file ever holds a real name.
+        if self._anonymous and evidence.anonymous is None:
+            if not self.stopped:
+                checker.progress(f"Anonymising finding {number}")
+            evidence.anonymous = anonymize(fault, checker, search=not self.stopped)
+        shared = evidence.shared
+        if shared.probe.comparison is not None:
+            evidence.expected = shared.probe.comparison.expected
+        elif not self.stopped:
+            with contextlib.suppress(CannotRun):
+                evidence.expected = checker.judge.compare(shared.probe.case).expected
+        private = [str(checker.scratch), *prober.plugins, *self._others]
+        bundle = Bundle(folder, evidence, checker.runtime, checker.config, prober.plugins, prober.timeouts, private)
+        archive = bundle.write_repro(prober.as_built(bundle.case.graph, checker.config))
+        if not self.stopped:
+            checker.progress(f"Verifying finding {number} with its repro.py")
+            plugins = dict(zip(bundle.plugins, prober.plugins, strict=True)) if self._anonymous else {}
+            evidence.script = verify(checker, shared, archive, plugins)
+            evidence.clause = why(fault, checker.judge)
+            evidence.notes += second_opinion(fault, checker)
+            for python, other in self._others.items():
+                evidence.retries.append(retry(checker, other, python, shared, bundle.case, folder))
+        fault.rate = fault.rate or shared.rate
+        return bundle.finish(self._report.environment)

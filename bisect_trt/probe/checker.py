@@ -1,0 +1,163 @@
+"""Put a case to the backend, and judge its result against the reference."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ..backends.result import NO_OUTPUT, Result
+from ..backends.runtime import Runtime
+from ..compare.judgement import Judgement
+from ..config.build import BuildConfig
+from ..core.formats import BF16, FP16
+from ..model.case import Case
+from ..model.graph import Graph, Node
+from ..model.save import is_consistent, tensor_info
+from ..model.values import FLOAT32
+from ..reference.kernels import CannotRun
+from ..reference.precision import Precision
+from ..reference.recording import Recording
+from .comparison import Comparison, Judge, worst
+from .cutter import Cutter
+from .failure import Failure
+from .prober import Prober
+from .request import Request
+
+
+@dataclass
+class Probe:
+    """One case's fate. With no `failure` it passed, unless there is a `doubt` or a judgement without power.
+
+    `rate` is the share of this build's runs that were wrong, and `actual` is the result that was judged.
+    """
+
+    case: Case
+    result: Result
+    failure: Failure | None = None
+    doubt: str | None = None
+    comparison: Comparison | None = None
+    actual: Mapping[str, np.ndarray] = field(default_factory=dict)
+    judgements: dict[str, Judgement] = field(default_factory=dict)
+    rate: float = 1.0
+
+    @property
+    def ratio(self) -> float:
+        return worst(self.judgements)
+
+    @property
+    def worst_output(self) -> str:
+        return max(self.judgements, key=lambda name: (self.judgements[name].ratio, self.judgements[name].error))
+
+    @property
+    def wrong(self) -> dict[str, np.ndarray]:
+        return {name: self.actual[name] for name, found in self.judgements.items() if found.ratio > 1}
+
+    @property
+    def passed(self) -> bool:
+        powerless = any(found.powerless for found in self.judgements.values())
+        return self.failure is None and self.doubt is None and not powerless
+
+
+def precision_of(config: BuildConfig, backend: type[Runtime]) -> Precision:
+    return Precision(config.tf32 and backend.uses_tf32, BF16 if config.bf16 else FP16 if config.fp16 else None)
+
+
+@dataclass(frozen=True)
+class Checker:
+    """What a study works with. `budget` is the memory for tensors, and `scratch` the folder for those past it."""
+
+    prober: Prober
+    judge: Judge
+    config: BuildConfig
+    scratch: Path
+    budget: int
+    progress: Callable[[str], None] = lambda phase: None
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.prober.runtime
+
+    def with_config(self, config: BuildConfig) -> Checker:
+        judge = dataclasses.replace(self.judge, precision=precision_of(config, self.prober.kind))
+        return dataclasses.replace(self, judge=judge, config=config)
+
+    def record(self, case: Case, adopted: Mapping[str, np.ndarray] | None = None) -> Recording:
+        # A few recordings are alive at once, beside the scan's slices and the comparison's own arrays.
+        return Recording(case, self.judge.reference, self.scratch, self.budget // 8, adopted)
+
+    def cutter(self, recording: Recording) -> Cutter:
+        return Cutter(recording, self.judge, self.runtime.narrows_int64)
+
+    def recut(self, case: Case, dynamic: bool = False) -> Case | None:
+        """A rewritten case with its types and shapes stated afresh, or None if the rewrite broke it."""
+        try:
+            cutter = self.cutter(self.record(case))
+        except CannotRun:
+            return None
+        nodes = case.graph.ancestors(case.graph.output_names)
+        cut = cutter.cut(nodes, case.graph.output_names, dynamic)
+        return cut if nodes and is_consistent(cut.graph) else None
+
+    def check(self, case: Case, like: Failure | None = None, again: bool = False) -> Probe:
+        """Go only as far as a failure `like` this one needs. `again` builds afresh, whatever is cached."""
+        until = {"parse_error": "parse", "build_error": "build"}.get(like.kind if like else "", "run")
+        result = self.prober.run(Request.of(case, self.config, until=until, cached=not again))
+        return self.assess(case, result, judged=like is None or not like.gave_no_output)
+
+    def assess(self, case: Case, result: Result, comparison: Comparison | None = None, judged: bool = True) -> Probe:
+        if result.status in NO_OUTPUT:
+            return Probe(case, result, Failure.of(result, case.graph, self._rejected(case, result)))
+        if result.status != "ran" or not judged:
+            return Probe(case, result, doubt=result.message or None)
+        try:
+            comparison = comparison or self.judge.compare(case)
+        except CannotRun as error:
+            return Probe(case, result, doubt=f"The reference cannot run {error}")
+        rated = [(comparison.rate(actual), actual, count) for actual, count in result.variants]
+        judgements, actual, _ = max(rated, key=lambda item: worst(item[0]))
+        probe = Probe(case, result, None, None, comparison, actual, judgements)
+        if not judgements:
+            probe.doubt = "The model has no tensor among its outputs, so nothing could be compared."
+        elif probe.ratio > 1:
+            probe.failure = Failure(judgements[probe.worst_output].kind or "mismatch")
+            probe.rate = sum(count for found, _, count in rated if worst(found) > 1) / sum(item[2] for item in rated)
+        return probe
+
+    def may_lose_range(self, comparison: Comparison) -> bool:
+        """Whether these nodes may be computed in fp16, the one format whose range a model can leave."""
+        return comparison.coarsest is FP16 or self.config.fp16
+
+    def is_wrong(self, probe: Probe) -> bool:
+        """Whether a case ran, and gave values that are wrong by enough to blame a node for them."""
+        return probe.failure is not None and not probe.failure.gave_no_output and probe.ratio >= self.judge.blame_ratio
+
+    def fails_on_trivial_model(self, case: Case, failure: Failure) -> str | None:
+        """Why the backend fails even on trivial models in this one's opset, if it does. Then no node is to blame."""
+        if "" not in case.graph.opsets:
+            return None
+        infos = [tensor_info(name, FLOAT32, (1, 4)) for name in "xy"]
+        message = None
+        # One operator could be the very one at fault.
+        for op_type in ("Relu", "Identity"):
+            node = Node(onnx.helper.make_node(op_type, ["x"], ["y"], "control"))
+            graph = Graph([node], infos[:1], infos[1:], {}, case.graph.header)
+            found = self.check(Case(graph, {"x": np.ones((1, 4), FLOAT32)}), failure).failure
+            if found is None or not failure.same(found):
+                return None
+            message = found.message
+        return message
+
+    def _rejected(self, case: Case, result: Result) -> Node | None:
+        """The parser's count of nodes may be of a body, or of a converted graph, so a name is trusted first."""
+        nodes = case.graph.nodes
+        named = [node for node in nodes if node.name == result.node_name]
+        if named or result.node is None or result.node_name or self.runtime.converts(self.config):
+            return named[0] if named else None
+        if case.file is not None:
+            nodes = sorted(nodes, key=lambda node: node.file_index)
+        return nodes[result.node] if 0 <= result.node < len(nodes) else None

@@ -1,0 +1,209 @@
+"""The only way to a backend. It turns requests into results, and holds the cache, the build count and the deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import shutil
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..backends.child.wire import RAW_TYPES, write_tensors
+from ..backends.pool import Pool
+from ..backends.result import Result, ScriptResult
+from ..backends.runtime import Runtime
+from ..backends.worker import Worker
+from ..config.build import BuildConfig, held_in_fp32
+from ..core.text import quoted
+from ..model.graph import Graph
+from ..model.precision import ConversionError, to_half
+from ..model.save import save_model
+from ..model.spec import TensorSpec
+from ..model.values import is_packed
+from .request import Feeds, Request
+
+BUILD_TIMEOUT = 1800.0
+RUN_TIMEOUT = 120.0
+_INLINE_LIMIT = 2**28
+_MOST_CACHED = 256
+_LARGEST_CACHED = 2**23
+
+_log = logging.getLogger(__name__)
+
+
+class PendingResult:
+    """The result of a request that a worker may still be busy with."""
+
+    def __init__(self, finish: Callable[[], Result], worker: Worker | None = None) -> None:
+        self._worker = worker
+        self._finish = finish
+
+    def done(self) -> bool:
+        return self._worker is None or self._worker.wait(lambda: True)
+
+    def wait_for_parser(self) -> None:
+        worker = self._worker
+        if worker is not None:
+            worker.wait(lambda: worker.stage not in ("queued", "parse"))
+
+    @cached_property
+    def result(self) -> Result:
+        result = self._finish()
+        self._worker = None
+        return result
+
+
+class Prober:
+    """`whole_builds` counts the builds of the whole model, and `warnings` has the backend's on the user's own file."""
+
+    def __init__(self, pool: Pool, timeout: float | None = None) -> None:
+        self.builds = 0
+        self.whole_builds = 0
+        self.warnings: dict[str, None] = {}
+        self.kind, self.plugins = pool.kind, pool.plugins
+        build, run = timeout or BUILD_TIMEOUT, timeout or RUN_TIMEOUT
+        self.timeouts = {"build": build, "run": build if pool.kind.builds_on_first_run else run}
+        self.abandon, self.close = pool.abandon, pool.close
+        self._pool = pool
+        self._whole_size = sys.maxsize
+        self._numbers = itertools.count()
+        self._cache: OrderedDict[bytes, Result] = OrderedDict()
+        self._kept: tuple[Graph, BuildConfig, Path] | None = None
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        """Waits for the backend to load, and raises SetupError if it cannot."""
+        runtime = self._pool.runtime
+        self.warnings.update(dict.fromkeys(self.start_message()["warnings"]))
+        return runtime
+
+    def start_message(self) -> dict[str, Any]:
+        """What the worker found in its interpreter, whether or not the runtime loaded."""
+        return self._pool.worker().start_message()
+
+    def expect(self, model: Graph, run: bool) -> None:
+        """Say which graph is the whole model, and whether it will be run."""
+        self._whole_size = sum(node.op_type != "Constant" for node in model.ancestors(model.output_names))
+        if run and self._pool.can_overlap(model.weight_bytes):
+            self._pool.overlap_builds()
+
+    def as_built(self, graph: Graph, config: BuildConfig) -> Graph:
+        """The graph that the backend gets."""
+        return to_half(graph, config.bf16, held_in_fp32(config)) if self.runtime.converts(config) else graph
+
+    def run(self, request: Request) -> Result:
+        """The result of a request with one sample."""
+        (feeds,) = request.samples
+        size = request.graph.weight_bytes + sum(array.nbytes for array in feeds.values())
+        key = request.digest(feeds) if request.cached and size < _LARGEST_CACHED else None
+        if key is None:
+            return self._submit(request, feeds).result
+        if key not in self._cache:
+            self._cache[key] = self._submit(request, feeds).result
+            if len(self._cache) > _MOST_CACHED:
+                self._cache.popitem(last=False)
+        return self._cache[key]
+
+    def run_all(self, request: Request) -> Iterator[Result]:
+        """A result for each sample in turn. One engine runs all the samples that its profile covers."""
+        for feeds in request.samples:
+            yield self._submit(dataclasses.replace(request, keep=True), feeds).result
+
+    def start(self, request: Request) -> PendingResult:
+        """Let a `keep` request build in the background, if builds overlap. Otherwise it is finished on return."""
+        (feeds,) = request.samples
+        pending = self._submit(request, feeds)
+        if not (request.keep and self._pool.overlap):
+            _ = pending.result
+        return pending
+
+    def run_script(self, archive: Path, graph: Graph, plugins: Mapping[str, str]) -> ScriptResult:
+        """Run the repro.py in a zip of `graph`. `plugins` maps the names that the zip uses to the real libraries."""
+        with contextlib.closing(self._pool.script()) as script:
+            try:
+                return script.run(archive, plugins)
+            finally:
+                self._count(graph, script.builds)
+
+    def _count(self, graph: Graph, builds: int) -> None:
+        self.builds += builds
+        self.whole_builds += builds * (len(graph.nodes) >= self._whole_size)
+
+    def _submit(self, request: Request, feeds: Feeds) -> PendingResult:
+        pool, graph = self._pool, request.graph
+        pool.clock.check()
+        folder = pool.scratch / f"job-{next(self._numbers)}"
+        folder.mkdir()
+        try:
+            model = self._model_file(request, folder)
+        except ConversionError as error:
+            reason = f"The model could not be converted to 16 bits ({error}). Export it in that type instead."
+            return PendingResult(lambda: Result("environment", reason))
+        runs = request.until == "run" and self.runtime.can_run
+        unrunnable = _unrunnable(graph) if runs else None
+        job = {
+            "model": str(model),
+            "engine": request.engine and str(request.engine),
+            "config": self.runtime.worker_config(request.config, request.profile),
+            "profile": request.profile,
+            "feeds": write_tensors(folder / "feeds", {name: (a, a.dtype.name) for name, a in feeds.items()}),
+            "results": f"{folder}-results",
+            "run": runs and unrunnable is None,
+            "parse_only": request.until == "parse",
+            **{name: getattr(request, name) for name in ("runs", "timed", "inspect", "cached", "keep")},
+        }
+        worker = pool.worker("background" if request.keep and pool.overlap else "search")
+        worker.submit(job, self.timeouts)
+        started = pool.clock.elapsed
+        pool.start_script_early()
+        self._count(graph, request.engine is None)
+
+        def finish() -> Result:
+            result = worker.collect()
+            shutil.rmtree(folder, ignore_errors=True)
+            if unrunnable is not None and result.status == "built":
+                result.status, result.message = "environment", unrunnable
+            self._count(graph, -worker.reused)
+            if request.file is not None:
+                self.warnings.update(dict.fromkeys(result.warnings))
+            what = f"{len(graph.nodes)} nodes {[node.name for node in graph.nodes[:6]]!a}, {len(graph.outputs)} outputs"
+            _log.debug(
+                "%.1f to %.1f s: %s: %s %.400a", started, pool.clock.elapsed, what, result.status, result.message
+            )
+            return result
+
+        return PendingResult(finish, worker)
+
+    def _model_file(self, request: Request, folder: Path) -> Path:
+        """A worker knows the engine that it has kept by the model's path."""
+        if request.file is not None and not self.runtime.converts(request.config):
+            return request.file
+        if request.keep and self._kept is not None:
+            if self._kept[:2] == (request.graph, request.config):
+                return self._kept[2]
+            shutil.rmtree(self._kept[2].parent)
+            self._kept = None
+        built = self.as_built(request.graph, request.config)
+        if request.keep:
+            folder = folder.with_name(f"{folder.name}-kept")
+            folder.mkdir()
+            self._kept = request.graph, request.config, folder / "model.onnx"
+        save_model(built, folder / "model.onnx", _INLINE_LIMIT)
+        return folder / "model.onnx"
+
+
+def _unrunnable(graph: Graph) -> str | None:
+    """Why a graph can be built but not run, when the runtimes' Python APIs cannot pass one of its tensors."""
+    for spec in map(TensorSpec.of, (*graph.inputs, *graph.outputs)):
+        if spec.dtype is not None and is_packed(spec.dtype) and spec.dtype.name not in RAW_TYPES:
+            return (
+                f"The model builds, but cannot be run from Python: {quoted(spec.name)} has the type {spec.dtype.name}. "
+                "Cast it to or from a wider type inside the model."
+            )
+    return None

@@ -1,0 +1,62 @@
+"""What a backend is asked to build and run."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ..config.build import BuildConfig
+from ..model.case import Case, Profile
+from ..model.graph import Graph
+
+Feeds = Mapping[str, np.ndarray]
+Step = Literal["parse", "build", "run"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One engine, and the samples to run on it. An input with no bounds in `profile` gets those of each sample.
+
+    `file` is given to the backend as it is, in place of a saved `graph`, and `engine` is run in place of a build.
+    `until` is the last step to take. `runs` repeats each sample, to catch results that vary or, if `timed`, to time it.
+    `inspect` asks for the engine's layers.
+    A `cached` request may share kernel timings with earlier ones, or get the result of an equal one. That fixes the
+    choice of kernels, so it is no proof. `keep` holds on to the engine, for a later `keep` request that can use it.
+    """
+
+    graph: Graph
+    config: BuildConfig
+    samples: Iterable[Feeds]
+    profile: Profile = field(default_factory=dict)
+    file: Path | None = None
+    engine: Path | None = None
+    until: Step = "run"
+    runs: int = 4
+    timed: bool = False
+    inspect: bool = False
+    cached: bool = False
+    keep: bool = False
+
+    @classmethod
+    def of(cls, case: Case, config: BuildConfig, **others: Any) -> Request:
+        return dataclasses.replace(cls(case.graph, config, [case.feeds], case.profile, case.file), **others)
+
+    def digest(self, feeds: Feeds) -> bytes:
+        """Equal for requests that a backend cannot tell apart."""
+        graph = self.graph
+        digest = hashlib.sha256(
+            repr((self.config, self.until, self.runs, self.inspect, self.profile, graph.opsets)).encode()
+        )
+        messages: list[Any] = [node.proto for node in graph.nodes]
+        for message in (*messages, *graph.inputs, *graph.outputs):
+            digest.update(message.SerializeToString() + b"\0")
+        for name, array in (*graph.weights.items(), *feeds.items()):
+            digest.update(repr((name, array.dtype, array.shape)).encode())
+            digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+        return digest.digest()

@@ -1,1 +1,0 @@
-"""The reference, and the backend under test in its worker processes."""

@@ -1,1 +1,0 @@
-"""Finding and reducing faults. It sees cuts and verdicts, never a runtime's API or a terminal."""

@@ -1,0 +1,1 @@
+"""Each study answers one question about a model, and returns records."""

@@ -1,0 +1,86 @@
+"""Models that magnify rounding, where the envelope of the outputs alone cannot give the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...compare.metrics import distance, relative_error
+from ...compare.power import CLOSE, VISIBLE
+from ...core.results import Row
+from ...model import operators
+from ...model.graph import Graph, Node
+from ...model.values import widen
+from ...probe.checker import Probe
+from ...reference.recording import Recording
+from .scan import Scan
+
+# An error below this needs no estimate of rounding beside it.
+_FP32_NOISE = 1e-5
+
+
+def only_rounding(probe: Probe, scan: Scan) -> bool:
+    """Whether a marked build with every node right gave the same failing outputs, so that only rounding is left."""
+    assert probe.comparison is not None and probe.failure is not None
+    expected, marked = probe.comparison.expected, _marked_outputs(probe, scan)
+    if probe.comparison.judge.tolerance or probe.failure.kind in ("zero", "nonfinite"):
+        return False
+    small = all(found.error <= VISIBLE for found in probe.judgements.values() if found.ratio > 1)
+    clean = small and scan.complete and not scan.suspects and marked.keys() == expected.keys()
+    return clean and distance(marked, probe.actual) < 0.1 * distance(expected, probe.actual)
+
+
+def doubtful_output(probe: Probe, scan: Scan | None = None) -> str | None:
+    """An output whose pass is no proof: its judge has no power, or it is far further off than rounding usually puts it.
+
+    Local errors can vouch for it instead: those of a scan that checked every node, and came to a like result.
+    """
+    comparison = probe.comparison
+    assert comparison is not None
+    if any(found.error > _FP32_NOISE for found in probe.judgements.values()):
+        comparison.prepare()
+        probe.judgements = comparison.rate(probe.actual)
+    marked = _marked_outputs(probe, scan) if scan and scan.checked_all else {}
+    for name, found in probe.judgements.items():
+        if found.powerless:
+            if name not in marked or relative_error(marked[name], widen(probe.actual[name])) > CLOSE:
+                return name
+        elif not comparison.judge.tolerance:
+            seen = relative_error(comparison.expected[name], marked[name]) if name in marked else 0
+            if found.error > max(VISIBLE, 3 * found.typical, 3 * seen):
+                return name
+    return None
+
+
+def magnifier(graph: Graph, rows: Mapping[Node, Row], output: str) -> Node | None:
+    """The node that multiplies the error most, on the way by which the largest error reaches an output."""
+    carried: dict[str, tuple[float, float, Node | None]] = {}
+    for node in graph.ancestors([output]):
+        before, growth, found = max(
+            (carried[name] for name in node.inputs if name in carried), key=lambda item: item[0], default=(0, 1, None)
+        )
+        error = rows[node].accumulated if node in rows else None
+        if before and error is not None and error / before > growth:
+            growth, found = error / before, node
+        carried.update(dict.fromkeys(node.outputs, (before if error is None else error, growth, found)))
+    return carried[output][2] if output in carried else None
+
+
+def discrete_steps(recording: Recording) -> list[Node]:
+    """The nodes that can turn rounding into a whole step. The model without them has a narrow envelope again."""
+
+    def rounds(name: str) -> bool:
+        return name not in recording.static and recording.lookup(name).is_float
+
+    return [
+        node
+        for node in recording.graph.nodes
+        if node.op_type in operators.STEPS - operators.QUANTIZERS
+        and any(map(rounds, node.inputs))
+        and not (node.op_type.startswith("Cast") and rounds(node.outputs[0]))
+    ]
+
+
+def _marked_outputs(probe: Probe, scan: Scan) -> dict[str, np.ndarray]:
+    return {name: scan.marked[name].data for name in probe.judgements if name in scan.marked}

@@ -1,0 +1,250 @@
+"""Does a local error account for what the user sees? Plant it in the reference, and follow it to the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...compare.metrics import carries, classify, difference, distance, relative_error
+from ...compare.power import CLOSE
+from ...core.results import Blame, Kind
+from ...model.graph import Node
+from ...model.values import Value, widen
+from ...probe.comparison import Comparison, worst
+from ...reference.kernels import CannotRun
+from ...reference.ranges import Narrowing, leaves_range
+from ...reference.recording import Recording
+from ...reference.walk import Hook
+from .scan import Scan
+
+# An effect counts once it is a few times what ordinary rounding gives, which is a tenth of the envelope.
+_NOTICEABLE = 0.3
+
+Outputs = dict[str, np.ndarray]
+
+
+@dataclass(eq=False)
+class Hypothesis:
+    """Like nodes that may be at fault, and the hook that makes the reference go wrong as they would."""
+
+    nodes: list[Node]
+    hook: Hook
+    blame: Blame = "backend"
+
+
+class Replay(Hook):
+    """Adds to some tensors the error that the backend made in them."""
+
+    def __init__(self, names: Sequence[str], right: Mapping[str, Value], wrong: Mapping[str, Value]) -> None:
+        self._names = set(names)
+        self._right = right
+        self._wrong = wrong
+
+    def after(self, node: Node, inputs: list[Value | None], outputs: list[Value]) -> list[Value]:
+        pairs = zip(node.outputs, outputs, strict=True)
+        return [self._edited(name, value) if name in self._names else value for name, value in pairs]
+
+    def _edited(self, name: str, value: Value) -> Value:
+        right, wrong = self._right[name].data, self._wrong[name].data.astype(value.data.dtype)
+        if not right.shape == wrong.shape == value.data.shape:
+            return value._replace(data=wrong)
+        gap = difference(right, wrong).reshape(right.shape)
+        if value.is_float:
+            with np.errstate(all="ignore"):
+                wrong = np.where(np.isfinite(gap), wrong + (value.data - right), wrong)
+        return value._replace(data=np.where(gap > 0, wrong, value.data).astype(value.data.dtype))
+
+
+class _Together(Hook):
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        self._hooks = hooks
+
+    def before(self, node: Node, inputs: list[Value | None]) -> list[Value | None]:
+        for hook in self._hooks:
+            inputs = hook.before(node, inputs)
+        return inputs
+
+    def after(self, node: Node, inputs: list[Value | None], outputs: list[Value]) -> list[Value]:
+        for hook in self._hooks:
+            outputs = hook.after(node, inputs, outputs)
+        return outputs
+
+
+def suspect_hypotheses(scan: Scan, recording: Recording) -> list[Hypothesis]:
+    """One for each set of suspects that are the same operator going wrong in the same way."""
+    groups: dict[tuple[object, ...], list[Node]] = {}
+    blames = {suspect.node: suspect.blame for suspect in scan.suspects}
+    for suspect in scan.suspects:
+        key = suspect.main.signature, suspect.kind, suspect.blame, recording.outline(suspect.node.outputs[0])[0]
+        groups.setdefault(key, []).append(suspect.node)
+    return [
+        Hypothesis(
+            nodes,
+            Replay([name for node in nodes for name in node.outputs if name in scan.local], scan.local, scan.marked),
+            blames[nodes[0]],
+        )
+        for nodes in groups.values()
+    ]
+
+
+class Effects:
+    def __init__(self, recording: Recording, comparison: Comparison) -> None:
+        self.recording = recording
+        self._graph = recording.graph
+        self.comparison = comparison
+        self._judge = comparison.judge
+        self._predictions: dict[tuple[Hypothesis, ...], Outputs | None] = {}
+
+    def predict(self, *hypotheses: Hypothesis) -> Outputs | None:
+        """The outputs if these nodes went wrong, or None if the model would not run at all."""
+        if not hypotheses:
+            return self.comparison.expected
+        if hypotheses not in self._predictions:
+            if len(self._predictions) > 8:
+                self._predictions.clear()
+            nodes = self._graph.descendants(node for hypothesis in hypotheses for node in hypothesis.nodes)
+            hook = _Together([hypothesis.hook for hypothesis in hypotheses])
+            names = list(self.comparison.expected)
+            try:
+                values = self._judge.reference.evaluate(self._graph, nodes, self.recording.lookup, names, hook)
+                self._predictions[hypotheses] = {name: value.data for name, value in values.items()}
+            except CannotRun:
+                self._predictions[hypotheses] = None
+        return self._predictions[hypotheses]
+
+    def strength(self, hypothesis: Hypothesis) -> float:
+        """How far outside the envelope the outputs would be."""
+        outputs = self.predict(hypothesis)
+        self.comparison.prepare()
+        return np.inf if outputs is None else worst(self.comparison.rate(outputs))
+
+    def matters(self, hypothesis: Hypothesis) -> bool:
+        return self.strength(hypothesis) > _NOTICEABLE
+
+    def explains(
+        self,
+        hypothesis: Hypothesis,
+        actual: Mapping[str, np.ndarray],
+        known: Sequence[Hypothesis] = (),
+        share: float = 0.5,
+    ) -> bool:
+        """Whether less than `share` is left of what the `known` faults do not explain of the backend's outputs."""
+        before, after = self.predict(*known), self.predict(*known, hypothesis)
+        return before is not None and after is not None and distance(after, actual) < share * distance(before, actual)
+
+    def shows(self, hypothesis: Hypothesis, actual: Mapping[str, np.ndarray]) -> bool:
+        """Whether the outputs hold the hypothesis's error, even where rounding is the larger part of theirs."""
+        predicted = self.predict(hypothesis)
+        return predicted is not None and any(
+            carries(expected, predicted[name], widen(actual[name]))
+            for name, expected in self.comparison.expected.items()
+            if name in actual
+        )
+
+    def is_visible(self, hypothesis: Hypothesis) -> bool:
+        predicted = self.predict(hypothesis)
+        return predicted is None or distance(self.comparison.expected, predicted) > CLOSE or self.matters(hypothesis)
+
+    def avoided_range(self) -> tuple[Blame, Node] | None:
+        """Where real fp16 would make the outputs wrong, even with weights clamped as builders and converters do."""
+        for found in self.range_hypotheses():
+            clamped = found.blame == "underflow" or (isinstance(found.hook, Narrowing) and found.hook.saturate)
+            if clamped and self.strength(found) > 1:
+                return found.blame, found.nodes[0]
+        return None
+
+    def account_for(self, hypotheses: Sequence[Hypothesis], actual: Mapping[str, np.ndarray]) -> bool:
+        """Whether only rounding is left of the backend's error, once these faults are taken out of it."""
+        predicted = self.predict(*hypotheses)
+        if predicted is None:
+            return False
+        residual = {}
+        for name, expected in self.comparison.expected.items():
+            if name in actual:
+                got = widen(actual[name])
+                if got.shape != predicted[name].shape:
+                    return False
+                same = not difference(predicted[name], got).any() or not distance({name: predicted[name]}, actual)
+                if not same and (got.shape != expected.shape or expected.dtype.kind != "f"):
+                    return False
+                with np.errstate(all="ignore"):
+                    residual[name] = (
+                        expected
+                        if same
+                        else expected + np.where(_both_odd(got, predicted[name]), 0, got - predicted[name])
+                    )
+        return worst(self.comparison.rate(residual)) <= 1
+
+    def of_cut(self, wrong: Mapping[str, np.ndarray]) -> Hypothesis:
+        """The hypothesis that the model computes these tensors as a cut of it did."""
+        values = {name: Value.of(array) for name, array in wrong.items() if name in self._graph.producer}
+        nodes = [self._graph.producer[name] for name in values]
+        return Hypothesis(nodes, Replay(list(values), self.recording.values, values))
+
+    def range_hypotheses(self) -> Iterator[Hypothesis]:
+        """The nodes where values first leave fp16's range, like ones together, overflow before underflow."""
+        precision, recording = self._judge.precision, self.recording
+        found: dict[str, Blame | None] = {}
+
+        def problem(name: str) -> Blame | None:
+            if name not in found:
+                found[name] = leaves_range(recording.lookup(name), precision)
+            return found[name]
+
+        groups: dict[tuple[Blame, tuple[object, ...]], list[Node]] = {}
+        for node in self._graph.nodes:
+            if node.op_type == "Constant":
+                continue
+            sources = {name: self._graph.producer.get(name) for name in node.inputs}
+            handed = {problem(name) for name, source in sources.items() if source and source.op_type != "Constant"}
+            own = {problem(name) for name in (*node.inputs, *node.outputs)} - (handed & {"overflow"})
+            for blame in filter(None, own):
+                groups.setdefault((blame, node.signature), []).append(node)
+        for wanted in ("overflow", "underflow"):
+            chosen = [nodes for (blame, _), nodes in groups.items() if blame == wanted]
+            everything = [node for nodes in chosen for node in nodes]
+            for saturate in (False, True)[: 1 + (wanted == "overflow")]:
+                if chosen and self.matters(self._narrowed(everything, wanted, saturate)):
+                    yield from (
+                        self._narrowed(self._from_first(nodes, wanted, saturate), wanted, saturate) for nodes in chosen
+                    )
+
+    def symptom(self, hypothesis: Hypothesis) -> tuple[Node, Kind] | None:
+        """The first node that turns to zero or to NaN because of the hypothesis's first node."""
+        nodes = self._graph.descendants(hypothesis.nodes[:1])
+        try:
+            for node, outputs in self._judge.reference.walk(self._graph, nodes, self.recording.lookup, hypothesis.hook):
+                for name, value in outputs.items():
+                    recorded = self.recording.lookup(name).data
+                    if not value.is_float or recorded.shape != value.data.shape:
+                        continue
+                    if (np.isnan(value.data) & ~np.isnan(recorded)).any():
+                        return node, "nonfinite"
+                    visible = node is not nodes[0] and relative_error(recorded, value.data) > 0.1
+                    if visible and classify(recorded, value.data) == "zero":
+                        return node, "zero"
+        except CannotRun:
+            return None
+        return None
+
+    def _narrowed(self, nodes: list[Node], blame: Blame, saturate: bool) -> Hypothesis:
+        return Hypothesis(nodes, Narrowing(self._judge.precision, set(nodes), saturate), blame)
+
+    def _from_first(self, nodes: list[Node], blame: Blame, saturate: bool) -> list[Node]:
+        """Drop the leading nodes whose loss of range does no harm."""
+        if len(nodes) == 1 or not self.matters(self._narrowed(nodes, blame, saturate)):
+            return nodes
+        harmless, harmful = 0, len(nodes)
+        while harmful - harmless > 1:
+            middle = (harmless + harmful) // 2
+            if self.matters(self._narrowed(nodes[:middle], blame, saturate)):
+                harmful = middle
+            else:
+                harmless = middle
+        return nodes[harmless:]
+
+
+def _both_odd(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.asarray(~np.isfinite(first) & ~np.isfinite(second))

@@ -1,0 +1,350 @@
+"""The method from end to end: confirm, scan, try the suspects, bisect, then look again at what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...backends.result import NO_OUTPUT
+from ...compare.power import VISIBLE, only_nan
+from ...core.results import Blame
+from ...core.text import counted, error_text, listing, printable, quoted
+from ...model.graph import Node
+from ...model.values import FLOAT16
+from ...probe.checker import Checker, Probe
+from ...probe.cutter import Cutter
+from ...probe.prober import PendingResult
+from ...probe.request import Request
+from ...reference.recording import Recording
+from ..explain import sides_with_backend
+from .amplified import discrete_steps, doubtful_output, only_rounding
+from .artefacts import fails_sooner, is_artefact, steps_passed
+from .effects import Effects, Hypothesis, suspect_hypotheses
+from .fault import Fault, compute_nodes
+from .locator import Locator
+from .lost_range import chooses_precision, range_fault
+from .reducer import tries_for
+from .scan import Scan
+from .suspects import SuspectCheck
+from .table import blank_rows
+
+# Past this size, building the rest of a model that does not parse takes longer than a user would wait for it.
+_MOST_NODES_BUILT_AFTER_REJECTION = 2000
+
+
+class Investigation:
+    """`whole` is the untouched model's probe. `doubt` says why no verdict can be given, if none can.
+
+    `avoided` is where values leave fp16's range in a model that the backend nonetheless got right.
+    """
+
+    def __init__(self, checker: Checker, recording: Recording, build_only: bool = False) -> None:
+        self.checker = checker
+        self.recording = recording
+        self.rows = blank_rows(recording)
+        self.faults: list[Fault] = []
+        self.notices: list[str] = []
+        self.whole: Probe | None = None
+        self.checked: Probe | None = None
+        self.doubt: str | None = None
+        self.amplified = False
+        self.avoided: tuple[Blame, Node] | None = None
+        self.locator = Locator(checker)
+        self._runs = checker.runtime.can_run and not build_only
+        self._scan: Scan | None = None
+        self._unplaced: Probe | None = None
+        self._harmless: list[Node] = []
+        self._steps_passed = 0
+
+    def run(self) -> None:
+        recording, prober, config = self.recording, self.checker.prober, self.checker.config
+        request = Request.of(recording.case, config, until="run" if self._runs else "build", keep=True)
+        self.checker.progress("Building the untouched model")
+        pending = prober.start(request)
+        while True:
+            cutter, removed = self._examine(self.checker.cutter(recording), request.until == "run", pending)
+            # A cut gives each new input sizes of its own, which can break a build that the model would not. That is
+            # risked only where the cut is the one check that the model gets.
+            rest = cutter.without(removed, dynamic=not self.faults) if removed else None
+            if rest is None:
+                break
+            self.checker.progress("Checking the rest of the model")
+            rejected = any(fault.kind == "parse_error" for fault in self.faults)
+            parse_only = rejected and len(rest.graph.nodes) > _MOST_NODES_BUILT_AFTER_REJECTION
+            guessing = not cutter.recording.guessed.isdisjoint(rest.feeds)
+            if parse_only and request.until != "parse":
+                self.notices.append("The rest of the model was parsed but not built. Run again once it parses.")
+            until = "parse" if parse_only else "run" if request.until == "run" and not guessing else "build"
+            request = Request.of(rest, config, until=until, cached=True)
+            pending = prober.start(request)
+            if pending.result.status == "built":
+                break
+            recording = self.checker.record(rest)
+        if self.checked is None and self._runs and not self.faults:
+            self.doubt = self.doubt or "Every node is random or unknown to ONNX Runtime, so none could be compared."
+        involved = {node for fault in self.faults for node in fault.cut.graph.nodes}
+        self.notices += [
+            f"With every tensor marked, {node!r} differs beyond rounding. "
+            "That does not show in the untouched model's outputs, so it is no finding."
+            for node in dict.fromkeys(self._harmless)
+            if node not in involved
+        ]
+        for fault in self.faults:
+            if fault.cause is not None:
+                self.checker.progress(f"Shrinking the repro of {fault.cause!r}")
+                self.locator.shrink_repro(fault)
+
+    def refuted_on_cpu(self) -> bool:
+        """Whether a reference on CUDA was the wrong side of some fault: the CPU gives the backend's result."""
+        judge = self.checker.judge
+        on_cuda = judge.reference.kernels.device == "cuda"
+        return on_cuda and any(sides_with_backend(fault.probe, judge, "cpu") for fault in self.faults)
+
+    def keep_partial_result(self) -> None:
+        """Keep the failure that was being reduced when the run was stopped."""
+        reducer = self.locator.active
+        probe = reducer.best if reducer else self._unplaced
+        if probe is None or probe.failure is None:
+            return
+        if probe.failure.gave_no_output and fails_sooner(probe.result, self._steps_passed):
+            return
+        if probe.failure.gave_no_output or self.checker.is_wrong(probe):
+            members = compute_nodes(probe.case.graph.nodes)
+            own = self.whole.failure if self.whole and self._unplaced is self.whole else None
+            cause = members[0] if len(members) == 1 else None
+            self._add(Fault(probe, probe.case, cause, message=own.message if own else ""))
+
+    def _examine(self, cutter: Cutter, runs: bool, pending: PendingResult) -> tuple[Cutter, list[Node]]:
+        """Find what is wrong with one case, and return the nodes to take out before looking for more."""
+        checker, recording = self.checker, cutter.recording
+        effects = None
+        if runs and not recording.uncheckable_nodes:
+            effects = Effects(recording, checker.judge.compare(recording.case, recording.lookup))
+            pending.wait_for_parser()
+            if not pending.done():
+                self._work_ahead(cutter, effects, pending)
+        probe = checker.assess(
+            recording.case, pending.result, effects.comparison if effects else None, effects is not None
+        )
+        self.whole = self.whole or probe
+        self._steps_passed = max(self._steps_passed, steps_passed(probe.result))
+        if probe.doubt is not None:
+            self.doubt = printable(probe.doubt, keep_lines=True)
+        elif probe.failure is not None and probe.failure.gave_no_output:
+            return cutter, self._no_output(cutter, probe)
+        elif runs and recording.uncheckable_nodes:
+            return self._skip_uncheckable(cutter, probe)
+        elif effects is not None:
+            skipped = [name for name in cutter.graph.output_names if name not in probe.judgements]
+            if skipped and self.checked is None:
+                self.notices.append(f"These outputs are not tensors, and were not compared: {listing(skipped)}.")
+            self.checked = self.checked or probe
+            self._unplaced = probe
+            removed = self._wrong_values(cutter, effects, probe)
+            self._unplaced = None
+            return cutter, removed
+        return cutter, []
+
+    def _work_ahead(self, cutter: Cutter, effects: Effects, pending: PendingResult) -> None:
+        """While the untouched model builds, scan it and cut the first suspect down. The prober remembers."""
+        scan = self._ensure_scan(cutter, pending)
+        for hypothesis in self._suspected(cutter):
+            if not pending.done() and hypothesis.blame == "backend" and effects.matters(hypothesis):
+                probe = SuspectCheck(self.checker, cutter, scan, hypothesis).alone(builds=1)
+                if probe is not None and not pending.done():
+                    self.locator.shrink_repro(Fault(probe, probe.case, compute_nodes(probe.case.graph.nodes)[-1]))
+                break
+        effects.comparison.prepare()
+        self.checker.progress("Building the untouched model")
+
+    def _ensure_scan(self, cutter: Cutter, pending: PendingResult | None = None) -> Scan:
+        def broke() -> bool:
+            return pending is not None and pending.done() and pending.result.status in (*NO_OUTPUT, "environment")
+
+        if self._scan is None:
+            self.checker.progress("Scanning every tensor")
+            scan = Scan(self.checker, cutter, self.rows)
+            scan.run(broke)
+            self._scan = None if broke() and not scan.complete else scan
+            if self._scan and not scan.complete:
+                self.notices.append(
+                    "Some nodes are unchecked in the table: the build failed with their tensors marked."
+                )
+            return scan
+        return self._scan
+
+    def _suspected(self, cutter: Cutter) -> list[Hypothesis]:
+        hypotheses = suspect_hypotheses(self._scan, self.recording) if self._scan else []
+        return [found for found in hypotheses if all(node in cutter.graph.index for node in found.nodes)]
+
+    def _no_output(self, cutter: Cutter, probe: Probe) -> list[Node]:
+        assert probe.failure is not None
+        self._unplaced = probe
+        problem = self.checker.fails_on_trivial_model(probe.case, probe.failure) if probe is self.whole else None
+        if problem is not None:
+            self._unplaced = None
+            self.doubt = (
+                f"The backend fails in the same way on a model of one Relu or Identity, so no node is to blame: "
+                f"{printable(problem.splitlines()[0])} Run `bisect-trt doctor`, and check the model's opset."
+            )
+            return []
+        self.checker.progress(f"Locating the {probe.failure.kind.replace('_', ' ')}")
+        return self._bisect(cutter, probe, [], [])
+
+    def _skip_uncheckable(self, cutter: Cutter, probe: Probe) -> tuple[Cutter, list[Node]]:
+        """Take the backend's word for the nodes that the reference cannot vouch for, and check all the others."""
+        checker, recording = self.checker, cutter.recording
+        if recording.unsupported_nodes:
+            names = [name for node in recording.unsupported_nodes for name in node.outputs]
+            marked = cutter.cut(cutter.graph.ancestors(names), names)
+            result = checker.prober.run(Request.of(marked, checker.config, runs=1))
+            if result.status != "ran":
+                self.doubt = f"The backend gave no values for {listing(names)}, which ONNX Runtime cannot compute."
+                return cutter, []
+            cutter = checker.cutter(checker.record(recording.case, result.outputs))
+        for nodes, why in (
+            (cutter.recording.unsupported_nodes, "ONNX Runtime cannot run them"),
+            (recording.random, "they are random"),
+        ):
+            if nodes:
+                self.notices.append(f"Not checked, because {why}: {listing(node.name for node in nodes)}.")
+        return cutter, list(cutter.recording.uncheckable_nodes)
+
+    def _wrong_values(self, cutter: Cutter, effects: Effects, probe: Probe) -> list[Node]:
+        scan = self._ensure_scan(cutter)
+        known: list[Hypothesis] = []
+        removed: list[Node] = []
+        unconfirmed: list[Node] = []
+        for hypothesis in self._hypotheses(cutter, effects, probe):
+            if known and hypothesis.blame != "backend" and effects.account_for(known, probe.actual):
+                continue
+            if probe.failure is None and hypothesis.blame == "backend" and effects.strength(hypothesis) > 2:
+                probe = SuspectCheck(self.checker, cutter, scan, hypothesis).confirm_again(probe)
+            proven = effects.explains(hypothesis, probe.actual, known)
+            if hypothesis.blame != "backend":
+                latent = probe.failure is None and chooses_precision(self.checker) and effects.strength(hypothesis) > 2
+                shown = latent or (proven and probe.failure is not None)
+                found = self._out_of_range(cutter, effects, hypothesis, probe) if shown else []
+            elif proven or (probe.failure and effects.matters(hypothesis)) or effects.shows(hypothesis, probe.actual):
+                faults, found = SuspectCheck(self.checker, cutter, scan, hypothesis).confirm_suspect(
+                    self.locator, probe
+                )
+                for fault in faults:
+                    self._add(fault)
+                unconfirmed += hypothesis.nodes if not found and effects.is_visible(hypothesis) else []
+            else:
+                found = []
+                self._harmless.append(hypothesis.nodes[0])
+            if found:
+                known.append(hypothesis)
+                removed += found
+                self._unplaced = None
+        if known:
+            masked = scan.had_wrong_inputs and any(hypothesis.blame == "backend" for hypothesis in known)
+            return removed if masked or (probe.failure and not effects.account_for(known, probe.actual)) else []
+        if probe.failure is None and unconfirmed:
+            self.doubt = (
+                f"{unconfirmed[0]!r} differs beyond rounding, and that shows in the outputs, but it is not clearly "
+                "wrong on its own. Try other inputs, or run again with --no-tf32 and without --fp16."
+            )
+        if probe.failure is None:
+            if self.checker.config.fp16 or FLOAT16 in cutter.recording.values.dtypes.values():
+                self.avoided = self.avoided or effects.avoided_range()
+            return self._check_without_steps(cutter, probe, scan)
+        if only_rounding(probe, scan):
+            self.amplified = True
+            return []
+        near = [cutter.graph.neighbours(unconfirmed[:1])] if unconfirmed else []
+        self.checker.progress("Bisecting")
+        return self._bisect(cutter, probe, near + [cutter.graph.neighbours(nodes) for nodes in near], unconfirmed)
+
+    def _hypotheses(self, cutter: Cutter, effects: Effects, probe: Probe) -> Iterator[Hypothesis]:
+        """Lost range comes first, except after a wrong node, whose NaN or zeros would pass for its own."""
+        suspected = self._suspected(cutter)
+        if probe.failure is not None and self.checker.may_lose_range(effects.comparison):
+            for hypothesis in effects.range_hypotheses():
+                start = hypothesis.nodes[0].position
+                earlier = [item for item in suspected if item.blame == "backend" and item.nodes[0].position < start]
+                suspected = [item for item in suspected if item not in earlier]
+                yield from (*earlier, hypothesis)
+        yield from suspected
+
+    def _out_of_range(self, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
+        fault = range_fault(self.checker, cutter, effects, hypothesis, latent=whole.failure is None)
+        if fault is None:
+            return []
+        self._add(fault)
+        return hypothesis.nodes
+
+    def _check_without_steps(self, cutter: Cutter, probe: Probe, scan: Scan) -> list[Node]:
+        name = doubtful_output(probe, scan)
+        if name is None:
+            self.amplified |= not probe.passed
+            return []
+        assert probe.comparison is not None
+        found = probe.judgements[name]
+        if only_nan(probe.comparison.expected[name]):
+            self.doubt = (
+                f"The output {quoted(name)} is all NaN on ONNX Runtime too, starting at "
+                f"{cutter.recording.first_nan(name)}, so there is nothing to compare. Give data that suits the model."
+            )
+            return []
+        steps = discrete_steps(cutter.recording) if probe.comparison.stepped else []
+        if steps and not (found.powerless and found.error > VISIBLE):
+            self.amplified = True
+            return steps
+        how = "zeros or noise would pass too" if found.powerless else "a fault cannot be ruled out"
+        self.doubt = (
+            f"The output {quoted(name)} is off by {error_text(found.error)}. This model magnifies rounding so much "
+            f"that {how}. Run again with --no-tf32 and without --fp16, or set the line with --atol and --rtol."
+        )
+        return []
+
+    def _bisect(self, cutter: Cutter, probe: Probe, seeds: list[list[Node]], suspects: list[Node]) -> list[Node]:
+        faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries_for(probe.rate))
+        self.locator.active = self._unplaced = None
+        if faults and probe is self.whole and probe.failure is not None:
+            faults[0].message = probe.failure.message
+        for fault in faults:
+            if self._comes_of_cutting(fault, cutter):
+                self.notices.append(
+                    f"Not checked, because they fail only once the model is cut around them: "
+                    f"{listing(node.name for node in fault.members)}."
+                )
+                continue
+            cleared = self._scan is not None and self._scan.cleared.issuperset(fault.members)
+            fault.hidden = cleared and fault.rate is None and not fault.failure.gave_no_output
+            self._add(fault)
+        if not faults:
+            assert probe.failure is not None
+            if probe.failure.gave_no_output:
+                reason = printable(probe.failure.message.splitlines()[0])
+                self.doubt = f"The model's file fails, but no cut of its nodes does, not even all of them: {reason}"
+            else:
+                error = error_text(probe.judgements[probe.worst_output].error)
+                self.doubt = (
+                    f"The output {quoted(probe.worst_output)} is off by {error}, more than rounding should give, "
+                    f"but none of the {counted(len(cutter.graph.nodes), 'node')} is clearly wrong. "
+                    "Try other inputs, or set the line yourself with --atol and --rtol."
+                )
+        return removed
+
+    def _comes_of_cutting(self, fault: Fault, cutter: Cutter) -> bool:
+        model = self.recording.graph
+        in_rest = fault.failure.gave_no_output and cutter.graph is not model
+        return in_rest and is_artefact(self.checker, fault, model, cutter.graph, self._steps_passed)
+
+    def _add(self, fault: Fault) -> None:
+        first = next((known for known in self.faults if fault.repeats(known)), None)
+        if first is None:
+            self.faults.append(fault)
+        else:
+            earlier, later = sorted((first, fault), key=lambda item: item.position)
+            assert later.cause is not None
+            places = (later.cause.ref(), *later.also)
+            earlier.also += [
+                place for place in places if place not in (*earlier.also, earlier.cause and earlier.cause.ref())
+            ]
+            earlier.other_places += [later.cut.graph.nodes, *later.other_places]
+            earlier.message = earlier.message or later.message
+            self.faults[self.faults.index(first)] = earlier
+        self.faults.sort(key=lambda item: (not item.message, item.position))

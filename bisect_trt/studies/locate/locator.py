@@ -1,0 +1,299 @@
+"""Take one failure from a whole case down to the nodes that cause it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from ...core.results import NodeRef
+from ...model.graph import Node
+from ...probe.checker import Checker, Probe
+from ...probe.cutter import Cutter
+from .effects import Effects
+from .fault import Fault, compute_nodes
+from .passes.bodies import lifted_cases, trim_bodies
+from .passes.nodes import bypass_nodes, cut_down
+from .passes.shrink import shrink_tensors
+from .range_blame import range_problem
+from .reducer import Reducer, tries_for
+from .repeats import fingerprint, occurrences
+
+_GROUP_REBUILDS = 3
+_RATE_BUILDS = 16
+# Any that these limits skip are found when the rest of the model is checked.
+_MOST_REPEAT_PROBES = 64
+_MOST_REPEAT_MISSES = 2
+_MOST_NAMED = 4
+
+Misshape = tuple[Node, tuple[list[int], list[int]]]
+
+
+class Locator:
+    """`active` is the reduction under way, which is all there is to report if time runs out."""
+
+    def __init__(self, checker: Checker) -> None:
+        self.checker = checker
+        self.active: Reducer | None = None
+
+    def locate(
+        self,
+        cutter: Cutter,
+        probe: Probe,
+        seeds: Iterable[list[Node]] = (),
+        suspects: Iterable[Node] = (),
+        tries: int = 1,
+    ) -> tuple[list[Fault], list[Node]]:
+        """The faults behind a failing probe, and the nodes to take out in order to look for more.
+
+        `seeds` are small groups to try before bisecting. No fault comes back if the failure is too faint to blame.
+        """
+        self.active = reducer = Reducer(self.checker, probe, self._relevance(cutter, probe))
+        reducer.tries = tries
+        if reducer.target.gave_no_output:
+            seeds = [*seeds, *_hints(cutter, probe)]
+        if not self._start(reducer, cutter, seeds) and reducer.dynamic:
+            reducer.attempt(cutter.cut(cutter.graph.nodes))
+        faults, removed = self.finish(reducer, cutter, suspects)
+        for fault in faults:
+            _match_symptom(fault, cutter, probe)
+        return faults, removed
+
+    def finish(self, reducer: Reducer, cutter: Cutter, suspects: Iterable[Node] = ()) -> tuple[list[Fault], list[Node]]:
+        """Reduce from the reducer's best case, which is the cutter's whole case or a cut of it."""
+        self.active = reducer
+        finished, rate = self._reduce(reducer, cutter)
+        best = reducer.best
+        if best.case.file is not None or not reducer.matches(best):
+            return [], []
+        group = best.case.graph.nodes
+        fault = Fault(best, best.case, None, rate=rate if rate < 1 else None, tries=reducer.tries)
+        if not finished:
+            fault.notes.append("No small group of nodes fails, so this looks like a limit on the graph's size.")
+            return [fault], []
+        self._name_cause(fault, cutter, set(suspects))
+        if not cutter.recording.guessed.isdisjoint(best.case.feeds):
+            fault.notes.append("The repro's inputs are made up, since ONNX Runtime cannot run a node before them.")
+        assert fault.cause is not None
+        fault.companions = frozenset(node.position for node in cutter.cut([fault.cause]).graph.nodes)
+        inner = self._descend(reducer) if fault.blame == "backend" else []
+        anchor = fault.cause
+        if inner:
+            depth = len(anchor.position)
+            anchor = next((node for node in group if node.position == inner[0].position[:depth]), anchor)
+        places = [] if suspects and len(compute_nodes(group)) == 1 else list(self._repeats(reducer, cutter, anchor))
+        for found in inner or [fault]:
+            found.other_places += [list(place.values()) for place in places]
+            found.also += [_moved(found, anchor, place[anchor]) for place in places]
+        self.active = None
+        return inner or [fault], [anchor, *(place[anchor] for place in places)]
+
+    def shrink_repro(self, fault: Fault) -> None:
+        """Rewrite the repro into a smaller one. Each step is kept in the fault, in case time runs out."""
+        kind, keep = fault.failure.kind, {node.position for node in (fault.cause, fault.symptom) if node}
+
+        def admits(probe: Probe) -> bool:
+            kept = keep <= {node.position for node in probe.case.graph.nodes}
+            if not kept or probe.failure is None or probe.failure.kind != kind:
+                return False
+            # It has to stay plain to see, and must not turn from the backend's fault into the model's, or back.
+            faint = probe.ratio < min(fault.probe.ratio, 10)
+            if not probe.failure.gave_no_output and (faint or self._blame(probe)[0] != fault.blame):
+                return False
+            fault.probe = probe
+            return True
+
+        reducer = Reducer(self.checker, fault.probe, admits)
+        reducer.tries = fault.tries
+        if fault.blame == "backend":
+            trim_bodies(reducer)
+            bypass_nodes(reducer, keep)
+        shrink_tensors(reducer)
+        if fault.blame == "backend" and reducer.best.case is not fault.cut and len(fault.members) > len(keep):
+            cut_down(reducer, self.checker.cutter(self.checker.record(reducer.best.case)))
+        fault.minimal = True
+
+    def _start(self, reducer: Reducer, cutter: Cutter, seeds: Iterable[list[Node]]) -> bool:
+        return any(
+            reducer.attempt(cutter.cut(seed, dynamic=dynamic))
+            for seed in seeds
+            for dynamic in (False, True)[: 1 + cutter.has_dynamic_shapes]
+        )
+
+    def _reduce(self, reducer: Reducer, cutter: Cutter) -> tuple[bool, float]:
+        self.checker.progress("Reducing")
+        finished, best = self._cut_down(reducer, cutter), reducer.best
+        if not finished or not reducer.matches(best) or reducer.target.kind in ("parse_error", "timeout"):
+            return finished, 1.0
+        if reducer.tries == 1 and len(compute_nodes(best.case.graph.nodes)) > 1:
+            # A group can be an artefact of a fault that comes and goes: one that passed by luck without a member.
+            reducer.failure_rate(_GROUP_REBUILDS)
+            if reducer.tries == 1:
+                reducer.tries = 2
+                self._cut_down(reducer, cutter)
+                reducer.tries = 1 if reducer.best is best else tries_for(0.5)
+            if reducer.tries > 1:
+                self.checker.progress("Reducing a fault that comes and goes")
+                finished = self._cut_down(reducer, cutter)
+        return finished, reducer.failure_rate(_RATE_BUILDS) if reducer.tries > 1 else best.rate
+
+    def _cut_down(self, reducer: Reducer, cutter: Cutter) -> bool:
+        finished = cut_down(reducer, cutter)
+        if reducer.best.case.file is None or reducer.attempt(cutter.cut(cutter.graph.nodes, dynamic=reducer.dynamic)):
+            return finished
+        # The file failed and the same nodes have just passed, so perhaps the fault comes and goes.
+        if reducer.tries == 1 and reducer.matches(reducer.best) and finished:
+            reducer.tries = _GROUP_REBUILDS
+            return self._cut_down(reducer, cutter)
+        return finished
+
+    def _relevance(self, cutter: Cutter, whole: Probe) -> Callable[[Probe], bool]:
+        """A cut can differ where the model does not care, as in a mask that overflows. Such a cut is no lead."""
+        if whole.comparison is None:
+            return lambda probe: True
+        effects = Effects(cutter.recording, whole.comparison)
+
+        def admits(probe: Probe) -> bool:
+            hypothesis = effects.of_cut(probe.wrong)
+            if self._blame(probe)[0] != "backend":
+                return effects.explains(hypothesis, whole.actual)
+            return effects.matters(hypothesis)
+
+        return admits
+
+    def _blame(self, probe: Probe) -> tuple[str, Node | None]:
+        comparison = probe.comparison
+        low = comparison is not None and self.checker.may_lose_range(comparison)
+        return (comparison and low and range_problem(comparison, probe.actual)) or ("backend", None)
+
+    def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> None:
+        probe, members = fault.probe, fault.members
+        if fault.failure.gave_no_output:
+            fault.cause = fault.failure.rejected or (_named(probe, members) or members)[-1]
+            if len(members) > 1:
+                # A parser knows no sizes in a dynamic graph, but does in the same nodes with static shapes.
+                static = (
+                    probe
+                    if fault.failure.kind == "parse_error"
+                    else self.checker.check(cutter.cut(members), fault.failure)
+                )
+                source = _misshaped(cutter, static.result.shapes, members) or self._misshaped_when_run(cutter, fault)
+                if source is not None:
+                    symptom = (static.failure and static.failure.rejected) or fault.cause
+                    fault.cause, fault.shapes = source
+                    fault.symptom = symptom if symptom is not fault.cause else None
+            return
+        blame, offender = self._blame(probe)
+        last = probe.case.graph.ancestors([probe.worst_output])
+        fault.blame = blame  # type: ignore[assignment]
+        pointed = [node for node in members if node in suspects]
+        fault.cause = (
+            offender if offender in members else (pointed or compute_nodes(last) or members)[-1 if not pointed else 0]
+        )
+        if blame != "backend" and last and last[-1] is not fault.cause:
+            fault.symptom = last[-1]
+
+    def _misshaped_when_run(self, cutter: Cutter, fault: Fault) -> Misshape | None:
+        """Run the nodes before the one at which a run fails: all marked, and then unmarked, in case that hides it."""
+        assert fault.cause is not None
+        upstream = fault.cut.graph.ancestors(fault.cause.inputs)
+        every = [name for node in compute_nodes(upstream) for name in node.outputs]
+        for marked in (every, None) if upstream and fault.failure.needs_run else ():
+            outputs = self.checker.check(cutter.cut(upstream, marked, fault.cut.dynamic), fault.failure).result.outputs
+            found = _misshaped(cutter, {name: list(outputs[name].shape) for name in outputs}, upstream)
+            if found is not None:
+                return found
+        return None
+
+    def _descend(self, reducer: Reducer) -> list[Fault]:
+        """The faults inside a body or function of the best case, if it still fails when lifted out."""
+        faults: list[Fault] = []
+        for case in lifted_cases(self.checker, reducer.best.case):
+            self.checker.progress("Looking inside a body")
+            probe = reducer.failing(case, lifted=True)
+            while probe is not None:
+                cutter = self.checker.cutter(self.checker.record(probe.case))
+                found, removed = self.locate(cutter, probe, tries=reducer.tries)
+                faults += found
+                rest = cutter.without(removed) if removed else None
+                probe = self.checker.check(rest, reducer.target) if rest else None
+                probe = probe if probe and probe.failure else None
+            self.active = reducer
+            if faults:
+                break
+        return faults
+
+    def _repeats(self, reducer: Reducer, cutter: Cutter, anchor: Node) -> Iterator[dict[Node, Node]]:
+        """The other places with the same nodes that fail too. A failure to build needs one probe per shape."""
+        best = reducer.best.case
+        known = {fingerprint(best): True}
+        probes = misses = 0
+        for place in occurrences(cutter.graph, best.graph.nodes, anchor):
+            case = cutter.cut(place.values(), dynamic=reducer.dynamic)
+            key = fingerprint(case)
+            if key not in known or reducer.target.kind not in ("parse_error", "build_error"):
+                probes += 1
+                if probes > _MOST_REPEAT_PROBES or misses == _MOST_REPEAT_MISSES:
+                    return
+                self.checker.progress("Checking like nodes")
+                probe = reducer.failing(case)
+                known[key] = probe is not None and reducer.admits(probe)
+                misses = 0 if known[key] else misses + 1
+            if known[key]:
+                yield place
+
+
+def _match_symptom(fault: Fault, cutter: Cutter, whole: Probe) -> None:
+    """A fault that reads the wrong memory can give zeros in a cut and other values in the model. The model counts."""
+    probe = fault.probe
+    if whole.comparison is None or whole.failure is None or fault.kind not in ("zero", "nonfinite"):
+        return
+    if fault.kind == whole.failure.kind or not all(name in cutter.graph.producer for name in probe.judgements):
+        return
+    effects = Effects(cutter.recording, whole.comparison)
+    if not effects.explains(effects.of_cut(probe.wrong), whole.actual, share=1):
+        fault.notes.append("In the whole model, the same nodes give other wrong values than in the repro.")
+        fault.symptom_kind = "mismatch"
+
+
+def _moved(fault: Fault, anchor: Node, place: Node) -> NodeRef:
+    """Where the fault's cause lies in another place."""
+    if fault.cause is None or fault.cause is anchor:
+        return place.ref()
+    path = [*place.path, place.name, *fault.cause.path[len(anchor.path) + 1 :]]
+    return dataclasses.replace(fault.cause.ref(), path=path, outputs=[])
+
+
+def _hints(cutter: Cutter, probe: Probe) -> Iterator[list[Node]]:
+    """Small groups that the backend's own error points at, which usually spare a bisection."""
+    assert probe.failure is not None
+    graph, rejected = cutter.graph, probe.failure.rejected
+    for node in [rejected] if rejected else _named(probe, graph.nodes)[:_MOST_NAMED]:
+        source = _misshaped(cutter, probe.result.shapes, graph.ancestors(node.inputs))
+        yield [node]
+        if source is not None:
+            yield graph.between(source[0], node)
+        yield graph.neighbours([node])
+
+
+def _named(probe: Probe, nodes: list[Node]) -> list[Node]:
+    assert probe.failure is not None
+    message = probe.failure.message
+    return [
+        node
+        for node in nodes
+        if node.name in probe.failure.names and re.search(rf"(?<![\w/]){re.escape(node.name)}(?![A-Za-z0-9/])", message)
+    ]
+
+
+def _misshaped(cutter: Cutter, shapes: Mapping[str, list[int]], nodes: list[Node]) -> Misshape | None:
+    """The first node whose shape on the backend is not the reference's, with the two shapes."""
+    recording = cutter.recording
+    for node in nodes:
+        for name in node.outputs:
+            got, wanted = shapes.get(name), recording.values.shapes.get(name)
+            if got is None or wanted is None or name in recording.guessed:
+                continue
+            if len(got) != len(wanted) or any(size not in (-1, right) for size, right in zip(got, wanted, strict=True)):
+                return node, (got, list(wanted))
+    return None

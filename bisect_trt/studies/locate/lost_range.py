@@ -1,0 +1,84 @@
+"""The repro of a model that leaves fp16's range: from the node where it does to the one where that shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...model.case import Case
+from ...model.graph import Node
+from ...model.precision import ConversionError, to_half
+from ...probe.checker import Checker
+from ...probe.cutter import Cutter
+from ...reference.ranges import leaves_range
+from .effects import Effects, Hypothesis
+from .fault import Fault
+
+_MOST_NODES = 40
+
+
+def chooses_precision(checker: Checker) -> bool:
+    """Whether the builder picks fp16 or fp32 for each layer by timing, so that two builds can differ."""
+    return checker.config.fp16 and checker.runtime.weakly_typed
+
+
+def range_fault(
+    checker: Checker, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, latent: bool
+) -> Fault | None:
+    """`latent` says that the untouched build was right. Then only the whole way to the symptom is proof."""
+    graph, cause = cutter.graph, hypothesis.nodes[0]
+    checker.progress(f"Confirming that {cause!r} leaves the range of fp16")
+    symptom, kind = effects.symptom(hypothesis) or (None, None)
+    path = graph.between(cause, symptom) if symptom else []
+    near = graph.descendants([cause])[:_MOST_NODES]
+    groups = [path] if 0 < len(path) <= _MOST_NODES else []
+    for nodes in groups if latent else [*groups, [cause], near[:4], near]:
+        cut = cutter.cut(nodes)
+        for case in _variants(checker, cut, latent):
+            probe = checker.check(case)
+            if checker.is_wrong(probe) and (nodes is path or not _wrong_without_cause(checker, cutter, nodes)):
+                fault = Fault(probe, cut, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
+                fault.other_places = [[node] for node in hypothesis.nodes[1:]]
+                # Like nodes that lose a few tiny values are everywhere, and most of them are harmless.
+                fault.also = [node.ref() for node in hypothesis.nodes[1:] if hypothesis.blame == "overflow"]
+                if latent:
+                    fault.notes.append(
+                        "This build of the whole model happened to keep these nodes in fp32, and was right. "
+                        "The builder chooses by timing, so another build may not be."
+                    )
+                return fault
+    return None
+
+
+def _wrong_without_cause(checker: Checker, cutter: Cutter, nodes: list[Node]) -> bool:
+    """Whether a group is also wrong without its first node and those that read the values out of range."""
+    cause, lost = nodes[0], set[str]()
+    others = []
+    for node in nodes:
+        if node is cause or not lost.isdisjoint(node.inputs):
+            lost.update(n for n in node.outputs if leaves_range(cutter.recording.lookup(n), checker.judge.precision))
+        else:
+            others.append(node)
+    return bool(others) and checker.is_wrong(checker.check(cutter.cut(others)))
+
+
+def _variants(checker: Checker, cut: Case, latent: bool) -> Iterator[Case]:
+    yield cut
+    if chooses_precision(checker) and not latent and any(array.dtype == np.float32 for array in cut.feeds.values()):
+        yield from filter(None, [with_half_ends(cut)])
+
+
+def with_half_ends(case: Case) -> Case | None:
+    """The case typed as fp16 throughout. A builder finds a few nodes between fp32 ends faster in fp32."""
+    try:
+        graph = to_half(case.graph, keep_ends=False)
+    except ConversionError:
+        return None
+    originals: dict[str, Node] = {node.name: node for node in case.graph.nodes}
+    for node in graph.nodes:
+        node.position = originals.get(node.name, case.graph.nodes[0]).position
+    feeds = {
+        name: array.astype(np.float16) if array.dtype == np.float32 else array for name, array in case.feeds.items()
+    }
+    return Case(graph, feeds, case.profile)

@@ -1,0 +1,53 @@
+"""Is a wrong result the backend's fault, or the model's for leaving fp16's range?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...compare.metrics import difference, magnitudes
+from ...core.formats import FP16
+from ...core.results import Blame
+from ...model.graph import Node
+from ...model.values import widen
+from ...probe.comparison import Comparison, worst
+from ...reference.kernels import CannotRun
+from ...reference.ranges import Narrowing
+
+
+def range_problem(comparison: Comparison, actual: Mapping[str, np.ndarray] | None = None) -> tuple[Blame, Node] | None:
+    """The node that takes these nodes out of fp16's range, if that alone is enough to make their results wrong.
+
+    It is no explanation if the backend's `actual` results are also wrong where the range makes no difference.
+    """
+    for saturate in (False, True):
+        narrowing = Narrowing(comparison.judge.precision, saturate=saturate)
+        try:
+            narrowed = comparison.rerun(narrowing)
+            wrong = bool(narrowing.first) and worst(comparison.rate(narrowed)) > 1
+            if wrong and actual and not narrowing.inside and _wrong_elsewhere(comparison, narrowed, actual):
+                return None
+        except CannotRun:
+            wrong = bool(narrowing.first)
+        if wrong:
+            blame: Blame = "overflow" if "overflow" in narrowing.first else "underflow"
+            return blame, narrowing.first[blame]
+        if "overflow" not in narrowing.first:
+            break
+    return ("overflow", narrowing.inside) if narrowing.inside else None
+
+
+def _wrong_elsewhere(
+    comparison: Comparison, narrowed: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]
+) -> bool:
+    rest = {}
+    for name, expected in comparison.expected.items():
+        if (
+            name in actual
+            and expected.dtype.kind == "f"
+            and expected.shape == narrowed[name].shape == actual[name].shape
+        ):
+            moved = difference(expected, narrowed[name]) > FP16.unit * magnitudes(expected)
+            rest[name] = np.where(moved.reshape(expected.shape), expected, widen(actual[name]))
+    return worst(comparison.rate(rest)) > comparison.judge.blame_ratio

@@ -1,0 +1,118 @@
+"""Keeps the smallest case that still fails in the same way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ...model.case import Case
+from ...probe.checker import Checker, Probe
+from ...probe.failure import Failure
+
+Item = TypeVar("Item")
+
+# A failure that needs more separate pieces than this depends on the graph's size, not on any node in it.
+_MOST_STRETCHES = 32
+_MOST_TRIES = 16
+_MISS_CHANCE = 0.005
+
+
+class Reducer:
+    """`admits` can refuse a case that fails, such as one whose error never reaches the model's outputs."""
+
+    def __init__(self, checker: Checker, start: Probe, admits: Callable[[Probe], bool] = lambda probe: True) -> None:
+        assert start.failure is not None
+        self.checker = checker
+        self.target: Failure = start.failure
+        self.best = start
+        self.admits = admits
+        self.tries = 1
+
+    @property
+    def dynamic(self) -> bool:
+        return self.best.case.dynamic
+
+    def failing(self, case: Case | None, lifted: bool = False) -> Probe | None:
+        """The case's probe, if it fails in the same way. A pass and a doubt both leave the case alone."""
+        for attempt in range(self.tries if case else 0):
+            assert case is not None
+            probe = self.checker.check(case, self.target, again=attempt > 0)
+            if self.matches(probe, lifted) or self._follows_faint(probe):
+                return probe
+            if not probe.passed:
+                break
+        return None
+
+    def matches(self, probe: Probe, lifted: bool = False) -> bool:
+        if probe.failure is None or not self.target.same(probe.failure, lifted):
+            return False
+        return self.target.gave_no_output or self.checker.is_wrong(probe)
+
+    def _follows_faint(self, probe: Probe) -> bool:
+        """An error too faint to blame is still followed, since it can grow clear in a smaller case."""
+        return probe.failure is not None and self.target.same(probe.failure) and not self.matches(self.best)
+
+    def attempt(self, case: Case | None) -> bool:
+        probe = self.failing(case)
+        if probe is None or not self.admits(probe):
+            return False
+        self.best = probe
+        return True
+
+    def failure_rate(self, builds: int) -> float:
+        """Build the best case again a few times, and many more if it ever passes."""
+        rates = [self.best.rate]
+        while len(rates) <= (builds if min(rates) > 0 else _MOST_TRIES):
+            probe = self.checker.check(self.best.case, self.target, again=True)
+            rates.append(probe.rate if self.matches(probe) else 0.0)
+        # The first failure is why we are here, so it would only flatter the rate.
+        counted = rates[1:] or rates
+        if min(counted) == 0:
+            self.tries = tries_for(sum(map(bool, counted)) / len(counted))
+        return sum(counted) / len(counted)
+
+
+def tries_for(rate: float) -> int:
+    """How many passes make it unlikely that a fault with this rate was only lucky."""
+    if rate >= 1:
+        return 1
+    return min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE, 1 - min(max(rate, 0.01), 0.6))))
+
+
+def delta_debug(
+    items: Sequence[Item], keep_only: Callable[[list[Item]], Sequence[Item] | None], least: int = 1
+) -> bool:
+    """Drop ever smaller stretches, later ones first, until no single item can go. Say whether that was reached.
+
+    `keep_only` tries a shorter list, and returns what is left if the failure holds. A fault of k items among n
+    takes O(k log n) tries, of geometrically falling size.
+    """
+    current = list(items)
+
+    def drop(stretch: list[Item]) -> bool:
+        nonlocal current
+        gone = set(stretch)
+        rest = [item for item in current if item not in gone]
+        kept = keep_only(rest) if least <= len(rest) < len(current) else None
+        current = current if kept is None else list(kept)
+        return kept is not None
+
+    if least == 0 and drop(current):
+        return True
+    # Each stretch holds something needed, so when one half of it can go, the other need not be tried.
+    stretches = [current]
+    while any(len(stretch) > 1 for stretch in stretches):
+        if len(stretches) > _MOST_STRETCHES:
+            return False
+        needed: list[list[Item]] = []
+        for stretch in reversed(stretches):
+            first, second = stretch[: len(stretch) // 2], stretch[len(stretch) // 2 :]
+            needed += (
+                [second] if not first else [first] if drop(second) else [second] if drop(first) else [second, first]
+            )
+        stretches = needed[::-1]
+    # Dropping one item can free another that was needed before.
+    while sum(drop([item]) for item in current[::-1]):
+        pass
+    return True

@@ -1,0 +1,241 @@
+"""Mark every tensor as an output, and give each node its own error and its accumulated error.
+
+Marking prevents fusion, so the scan is only a hint: it can hide a fault, and show one that the model does not have.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...compare.detail import describe
+from ...compare.metrics import as_numbers, classify, relative_error
+from ...core.results import Blame, Kind, Row
+from ...model import operators
+from ...model.case import Case
+from ...model.graph import Node
+from ...model.values import Value, is_packed
+from ...probe.checker import Checker
+from ...probe.comparison import Comparison, worst
+from ...probe.cutter import Cutter
+from ...probe.request import Request
+from ...reference.kernels import CannotRun
+from ...reference.store import Store
+from ...reference.walk import given
+from .fault import compute_nodes
+from .range_blame import range_problem
+from .table import set_outline
+
+_MOST_SLICE_NODES = 2000
+_MOST_FAILED_BUILDS = 6
+_MOST_DETAILED_ROWS = 3000
+_LARGEST_MARKED_CONSTANT = 2**20
+
+
+@dataclass(eq=False)
+class Suspect:
+    """A node whose own error is far beyond rounding. `nodes` adds the unmarked ones that it was checked with."""
+
+    node: Node
+    nodes: list[Node]
+    kind: Kind
+    blame: Blame
+    ratio: float
+
+    @property
+    def main(self) -> Node:
+        """The operator at work, where `node` only dequantises its result."""
+        return compute_nodes(self.nodes)[-1]
+
+
+class Scan:
+    """`local` has what each suspect should have given on the backend's own inputs, and `marked` what it gave.
+
+    `marked` also has the model's outputs. `complete` says that no node was left out for a failed build, and
+    `had_wrong_inputs` that some could not be checked, because the backend's inputs to them were already too wrong.
+    `undecided` nodes passed a comparison that has no power.
+    """
+
+    def __init__(self, checker: Checker, cutter: Cutter, rows: Mapping[Node, Row]) -> None:
+        self.suspects: list[Suspect] = []
+        self.cleared: set[Node] = set()
+        self.undecided: set[Node] = set()
+        self.complete = True
+        self.had_wrong_inputs = False
+        self.local = Store(checker.scratch, checker.budget // 32)
+        self.marked = Store(checker.scratch, checker.budget // 32)
+        self._checker = checker
+        self._cutter = cutter
+        self._recording = cutter.recording
+        self._graph = cutter.graph
+        self._outputs = set(self._graph.output_names)
+        self._rows = rows
+        self._tainted: set[str] = set()
+        self._failed_builds = 0
+
+    @property
+    def checked_all(self) -> bool:
+        return self.complete and not self.had_wrong_inputs and not self.undecided
+
+    def run(self, pointless: Callable[[], bool] = lambda: False) -> None:
+        pending = list(self._slices())[::-1]
+        while pending:
+            nodes = pending.pop()
+            if self._failed_builds >= _MOST_FAILED_BUILDS or pointless():
+                self.complete = False
+                return
+            if not self._scan(nodes):
+                self._failed_builds += 1
+                self.complete &= len(nodes) > 1
+                pending += [half for half in (nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]) if len(nodes) > 1]
+
+    def _slices(self) -> Iterator[list[Node]]:
+        nodes: list[Node] = []
+        size = 0
+        for node in self._graph.ancestors(self._graph.output_names):
+            if node.op_type == "Constant" or node in self._recording.uncheckable_nodes:
+                continue
+            outlines = [self._recording.outline(name) for name in node.outputs]
+            added = sum(math.prod(shape or ()) * dtype.itemsize for dtype, shape in outlines)
+            if nodes and (size + added > self._checker.budget // 4 or len(nodes) == _MOST_SLICE_NODES):
+                yield nodes
+                nodes, size = [], 0
+            nodes.append(node)
+            size += added
+        if nodes:
+            yield nodes
+
+    def _markable(self, node: Node, name: str) -> bool:
+        dtype, shape = self._recording.outline(name)
+        if shape is None or is_packed(dtype):
+            return False
+        if name in self._outputs:
+            return True
+        # Shape arithmetic is done by the builder, and a Q/DQ pair is fused into the operator after it. Marking either
+        # tends to break the build.
+        large = math.prod(shape) > _LARGEST_MARKED_CONSTANT
+        folded = name in self._recording.static and (dtype.kind in "iu" or large)
+        return name in self._graph.consumers and not folded and not operators.is_quantizing(node) and 0 not in shape
+
+    def _scan(self, nodes: list[Node]) -> bool:
+        marked = [name for node in nodes for name in node.outputs if self._markable(node, name)]
+        if not marked:
+            return True
+        checker, wanted = self._checker, set(marked)
+        inside = {name for node in nodes for name in node.outputs}
+        case = self._cutter.cut(self._graph.ancestors(marked, lambda name: name not in inside), marked)
+        for name, recorded in case.feeds.items():
+            # Errors carry on from slice to slice, unless they would leave nothing to check.
+            if name in self.marked and _usable(self.marked[name].data, recorded):
+                case.feeds[name] = self.marked[name].narrow()
+        # A builder's lowest level is much quicker, and with every tensor marked there is little left to optimise.
+        config = dataclasses.replace(checker.config, opt_level=0) if checker.runtime.has_builder else checker.config
+        result = checker.prober.run(Request.of(case, config, runs=1, cached=True))
+        if result.status != "ran":
+            return False
+        members = set(nodes)
+        for node in nodes:
+            names = [name for name in node.outputs if name in wanted and name in result.outputs]
+            if names:
+                actual = {name: self._typed(name, result.outputs[name]) for name in names}
+                self._check(node, actual, case, result.outputs)
+                for name, value in actual.items():
+                    leaves = name in self._outputs or not members.issuperset(self._graph.consumers.get(name, ()))
+                    if leaves and name not in self.marked:
+                        self.marked.put(name, value)
+            elif self._tainted.intersection(node.inputs):
+                self._tainted.update(node.outputs)
+        return True
+
+    def _typed(self, name: str, array: np.ndarray) -> Value:
+        return Value.of(array.astype(self._recording.values.dtypes[name], copy=False))
+
+    def _check(self, node: Node, actual: dict[str, Value], case: Case, results: Mapping[str, np.ndarray]) -> None:
+        recording = self._recording
+
+        def known(name: str) -> bool:
+            return name in results or name in recording.static or name not in case.graph.producer
+
+        group = self._graph.ancestors(actual, known)
+        made = {name for member in group for name in member.outputs}
+        inputs: dict[str, Value] = {}
+        for name in {name for member in group for name in member.inputs} - made:
+            source = given(case) if name in case.feeds else recording.lookup
+            inputs[name] = self._typed(name, results[name]) if name in results else source(name)
+        arrays = {name: value.data for name, value in actual.items()}
+        suspect, local = None, None
+        if all(name not in results or _usable(v.data, recording.lookup(name).data) for name, v in inputs.items()):
+            try:
+                comparison = Comparison(self._checker.judge, self._graph, group, inputs.__getitem__, list(actual))
+                suspect, local = self._judge(node, group, comparison, actual)
+            except CannotRun:
+                pass  # The backend's inputs to this node are already too wrong to compute with.
+        self.had_wrong_inputs |= local is None
+        if suspect is None and local is not None and node not in self.undecided:
+            self.cleared.update(group)
+        self._fill_row(node, group, arrays, suspect, local)
+
+    def _judge(
+        self, node: Node, group: list[Node], comparison: Comparison, actual: dict[str, Value]
+    ) -> tuple[Suspect | None, float]:
+        arrays = {name: value.data for name, value in actual.items()}
+        judgements = comparison.rate(arrays)
+        local = max(judgement.error for judgement in judgements.values())
+        ratio = worst(judgements)
+        if ratio <= 1:
+            if any(judgement.powerless for judgement in judgements.values()):
+                self.undecided.add(node)
+            return None, local
+        kind = max(judgements.values(), key=lambda judgement: judgement.ratio).kind or "mismatch"
+        problem = range_problem(comparison, arrays) if self._checker.may_lose_range(comparison) else None
+        suspect = Suspect(node, group, kind, problem[0] if problem else "backend", ratio)
+        self.suspects.append(suspect)
+        for name, value in actual.items():
+            self.marked.put(name, value)
+            self.local.put(name, Value.of(comparison.expected[name]))
+        return suspect, local
+
+    def _fill_row(
+        self, node: Node, group: list[Node], actual: dict[str, np.ndarray], suspect: Suspect | None, local: float | None
+    ) -> None:
+        expected = {name: self._recording.lookup(name).data for name in actual}
+        errors = {name: relative_error(expected[name], array) for name, array in actual.items()}
+        name = max(errors, key=errors.__getitem__)
+        inherited = bool(self._tainted.intersection(node.inputs)) and errors[name] > max(3 * (local or 0), 1e-5)
+        if suspect or inherited:
+            self._tainted.update(node.outputs)
+        row = self._rows.get(node)
+        if row is None:
+            return
+        set_outline(row, self._recording, name)
+        row.local, row.accumulated = local, errors[name]
+        if suspect:
+            row.status, row.kind = "suspect" if suspect.blame == "backend" else suspect.blame, suspect.kind
+        elif inherited or local is None:
+            row.status, row.kind = "inherited", classify(expected[name], actual[name])
+        else:
+            row.status = "unchecked" if node in self.undecided else "ok"
+        for member in group:
+            if member is not node and member in self._rows and row.status == "ok":
+                self._rows[member].status = "ok"
+        array = actual[name]
+        if array.size and array.dtype != object:
+            row.zeros = 1 - np.count_nonzero(array) / array.size
+            row.nonfinite = 1 - np.count_nonzero(np.isfinite(array)) / array.size
+        in_full = suspect is not None or len(self._rows) <= _MOST_DETAILED_ROWS
+        row.detail = describe(name, expected[name], array, in_full)
+
+
+def _usable(actual: np.ndarray, recorded: np.ndarray) -> bool:
+    """Whether a backend's tensor has the right shape, and no NaN or infinity of its own."""
+    if actual.shape != recorded.shape:
+        return False
+    if actual.dtype.kind != "f" or np.isfinite(actual).all():
+        return True
+    # An infinity in place of a huge value is still a usable mask.
+    wanted = as_numbers(recorded)
+    return bool((np.isfinite(as_numbers(actual)) | ~np.isfinite(wanted) | (wanted < -6e4)).all())

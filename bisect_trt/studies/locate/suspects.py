@@ -1,0 +1,67 @@
+"""Try the scan's suspects alone, on recorded inputs. Most faults end here."""
+
+from __future__ import annotations
+
+from ...model.graph import Node
+from ...probe.checker import Checker, Probe
+from ...probe.cutter import Cutter
+from ...probe.request import Request
+from .effects import Hypothesis
+from .fault import Fault
+from .locator import Locator
+from .reducer import Reducer, tries_for
+from .scan import Scan
+
+_BUILDS = 3
+_FLAKY_BUILDS = 6
+
+
+class SuspectCheck:
+    """Builds one hypothesis's suspects on their own."""
+
+    def __init__(self, checker: Checker, cutter: Cutter, scan: Scan, hypothesis: Hypothesis) -> None:
+        self._checker = checker
+        self._cutter = cutter
+        self._suspects = [suspect for suspect in scan.suspects if suspect.node in hypothesis.nodes]
+        self._mains = [suspect.main for suspect in self._suspects]
+
+    def alone(self, builds: int = _BUILDS) -> Probe | None:
+        """A suspect on its own, if it fails. It has failed once in the scan, so one pass does not clear it."""
+        suspects, cutter = self._suspects, self._cutter
+        chosen = dict.fromkeys((suspects[0], max(suspects, key=lambda suspect: suspect.ratio)))
+        self._checker.progress(f"Trying the suspect {self._mains[0]!r} alone")
+        shapes = (False, True)[: 1 + cutter.has_dynamic_shapes]
+        cases = [cutter.cut(suspect.nodes, dynamic=dynamic) for suspect in chosen for dynamic in shapes]
+        for earlier, case in [*((0, case) for case in cases), *((number, cases[0]) for number in range(1, builds))]:
+            probe = self._checker.check(case, again=earlier > 0)
+            if self._checker.is_wrong(probe):
+                probe.rate /= earlier + 1
+                return probe
+        return None
+
+    def confirm_suspect(self, locator: Locator, whole: Probe) -> tuple[list[Fault], list[Node]]:
+        """The faults, if a suspect fails alone, and the nodes to take out in order to look for more."""
+        probe = self.alone()
+        if probe is None:
+            return [], []
+        reducer = Reducer(self._checker, probe)
+        reducer.tries = tries_for(min(whole.rate, probe.rate))
+        faults, removed = locator.finish(reducer, self._cutter, self._mains)
+        others = [node for node in self._mains if node not in probe.case.graph.index]
+        for fault in faults:
+            fault.also += [node.ref() for node in others]
+            fault.other_places += [[node] for node in others]
+        return faults, [*removed, *others] if faults else []
+
+    def confirm_again(self, whole: Probe) -> Probe:
+        """The untouched model passed, though this fault should have shown. It may be one that comes and goes."""
+        checker = self._checker
+        for builds in range(2, 2 + _FLAKY_BUILDS) if self.alone(_FLAKY_BUILDS) else ():
+            checker.progress("Building the untouched model again")
+            again = checker.assess(
+                whole.case, checker.prober.run(Request.of(whole.case, checker.config)), whole.comparison
+            )
+            if again.failure and not again.failure.gave_no_output:
+                again.rate /= builds
+                return again
+        return whole

@@ -1,0 +1,55 @@
+"""Do the written files show the fault, here and in other interpreters?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..backends.result import ScriptResult
+from ..core.errors import BisectError
+from ..core.text import printable
+from ..data import load_inputs
+from ..model.case import Case
+from ..model.load import load_model
+from ..model.spec import TensorSpec
+from ..probe.checker import Checker
+from ..probe.prober import Prober
+from ..probe.request import Request
+from .locate.fault import Fault
+from .locate.reducer import Reducer
+
+
+def verify(checker: Checker, fault: Fault, archive: Path, plugins: Mapping[str, str]) -> ScriptResult:
+    """Run the zip's own repro.py. If that shows the fault only at times, measure how often it does."""
+    result = checker.prober.run_script(archive, fault.probe.case.graph, plugins)
+    if result.reproduced and fault.rate is None and not result.steady:
+        reducer = Reducer(checker, fault.probe)
+        fault.rate = reducer.failure_rate(8) or 1 / result.builds
+        fault.tries = max(reducer.tries, 4)
+    return result
+
+
+def retry(checker: Checker, other: Prober, python: str, fault: Fault, source: Case, folder: Path) -> dict[str, str]:
+    """Run the written files on another backend, and judge them by the `source` case that they were made from."""
+    checker.progress(f"Running the repro in {printable(python)}")
+    failure, path = fault.failure, (folder / "repro.onnx").resolve()
+    graph = load_model(path)
+    specs = [TensorSpec.of(info) for info in graph.inputs]
+    feeds = load_inputs([folder / "inputs.npz"], specs)[0].arrays if specs else {}
+    config = checker.runtime.after_conversion(checker.config)
+    request = Request(graph, config, [feeds], source.profile, path, until="run" if failure.needs_run else "build")
+    try:
+        label = other.runtime.label
+        for _ in range(fault.tries):
+            probe = checker.assess(source, other.run(request), judged=not failure.gave_no_output)
+            if not probe.passed:
+                break
+    except BisectError as error:
+        return {"python": python, "runtime": "none", "result": f"not run: {error}"}
+    if probe.failure is not None:
+        result = "still fails" if failure.same(probe.failure) else f"fails differently: {probe.failure.kind}"
+    elif not probe.passed or (failure.needs_run and probe.result.status != "ran"):
+        result = f"not run: {probe.doubt or ('rounding hides the answer' if probe.judgements else 'there is no GPU')}"
+    else:
+        result = "passes" if failure.needs_run else "builds"
+    return {"python": python, "runtime": label, "result": result}

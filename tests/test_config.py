@@ -1,0 +1,158 @@
+"""Each row of the table of flags reaches TensorRT's real builder config, and ONNX Runtime's provider options."""
+
+import dataclasses
+import json
+import sys
+from unittest.mock import Mock
+
+import onnx
+import onnxruntime
+import pytest
+from graphs import normal, parse
+
+from bisect_trt import InputError, Options
+from bisect_trt.backends.child.ort_runner import OrtRunner
+from bisect_trt.backends.child.trt_runner import TrtRunner
+from bisect_trt.backends.onnxruntime import OrtCuda, OrtTensorRT
+from bisect_trt.backends.tensorrt import TensorRT, TensorRTRTX
+from bisect_trt.config.build import FLAGS, BuildConfig, parsed
+from bisect_trt.config.spellings import our_flags, polygraphy_flags, trtexec_flags
+
+MODEL = "g (float[N, 8] x) => (float[N, 8] y) { y = Tanh(x) }"
+WEAK = {"fp16", "bf16", "int8", "precision_constraints", "layer_precisions", "layer_output_types"}
+
+
+def is_set(name):
+    return lambda trt, config, layer: config.get_flag(getattr(trt.BuilderFlag, name))
+
+
+# For each flag: a value, trtexec's spelling of it, and whether a builder config and a layer have it.
+ROWS = {
+    "fp16": (True, "--fp16", is_set("FP16")),
+    "bf16": (True, "--bf16", is_set("BF16")),
+    "int8": (True, "--int8", is_set("INT8")),
+    "tf32": (False, "--noTF32", lambda trt, config, layer: not config.get_flag(trt.BuilderFlag.TF32)),
+    "opt_level": (0, "--builderOptimizationLevel=0", lambda trt, config, layer: config.builder_optimization_level == 0),
+    "workspace": (
+        "48M",
+        "--memPoolSize=workspace:48",
+        lambda trt, config, layer: config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 48 * 2**20,
+    ),
+    "precision_constraints": ("obey", "--precisionConstraints=obey", is_set("OBEY_PRECISION_CONSTRAINTS")),
+    "layer_precisions": (
+        "y:fp16",
+        "--layerPrecisions=y:fp16",
+        lambda trt, config, layer: layer.precision_is_set and layer.precision == trt.float16,
+    ),
+    "layer_output_types": (
+        "y:fp16",
+        "--layerOutputTypes=y:fp16",
+        lambda trt, config, layer: layer.output_type_is_set(0),
+    ),
+}
+
+
+def config_with(name):
+    return parsed(Options(**{name: ROWS[name][0]}))
+
+
+def check_read_back(kind, monkeypatch):
+    """Returns the flags that this runtime has. Each is off in a default config, and on once it is asked for."""
+    monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch"))
+    runner = TrtRunner(kind.module, kind.worker_start()["classes"], [], has_gpu=not issubclass(kind, TensorRTRTX))
+    runtime, trt = kind(**runner.describe()), runner.trt
+
+    def read(config, name):
+        network = runner.builder.create_network(int(trt.__version__.startswith("8.")))
+        assert trt.OnnxParser(network, runner.logger).parse(parse(MODEL).SerializeToString())
+        made = runner._config({"config": runtime.worker_config(config, {}), "cached": False}, network)
+        return ROWS[name][2](trt, made, next(layer for layer in network if layer.name == "y"))
+
+    present = {name for name in ROWS if runtime.supported(config_with(name)) != BuildConfig()}
+    assert {name: (read(BuildConfig(), name), read(config_with(name), name)) for name in present} == dict.fromkeys(
+        present, (False, True)
+    )
+    return present
+
+
+def test_each_flag_is_read_back_from_tensorrt_rtx(rtx, monkeypatch):
+    assert check_read_back(TensorRTRTX, monkeypatch) == ROWS.keys() - WEAK
+
+
+@pytest.mark.gpu
+def test_each_flag_is_read_back_from_tensorrt(monkeypatch):
+    weak = hasattr(pytest.importorskip("tensorrt").BuilderFlag, "FP16")
+    assert check_read_back(TensorRT, monkeypatch) >= ROWS.keys() - ({"bf16"} if weak else WEAK)
+
+
+def test_every_flag_has_a_row_here():
+    assert ROWS.keys() == FLAGS.keys()
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_each_flag_is_spelt_for_the_command_and_for_trtexec(command, saved, name):
+    config = config_with(name)
+    assert trtexec_flags(config) == [ROWS[name][1]]
+    if name not in ("bf16", "int8"):
+        _, out, err = command(saved(parse(MODEL)), "--backend", "ort:cpu", "--json", *our_flags(config))
+        assert json.loads(out)["flags"] == our_flags(config), err
+
+
+def test_polygraphy_is_told_of_tf32_since_it_turns_that_off():
+    assert polygraphy_flags(BuildConfig(fp16=True, opt_level=0)) == [
+        "--fp16",
+        "--tf32",
+        "--builder-optimization-level",
+        "0",
+    ]
+    assert polygraphy_flags(BuildConfig(tf32=False)) == []
+
+
+@pytest.mark.parametrize("given", [{"layer_precisions": "y"}, {"precision_constraints": "none"}, {"opt_level": "two"}])
+def test_a_bad_value_names_its_flag(given):
+    with pytest.raises(InputError, match=FLAGS[next(iter(given))].ours):
+        parsed(Options(**given))
+
+
+def test_options_keep_their_fields():
+    fields = {field.name: field.default for field in dataclasses.fields(Options)}
+    released = {"fp16": False, "bf16": False, "int8": False, "tf32": True, "opt_level": None, "workspace": None}
+    assert released.items() <= fields.items()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (OrtCuda, {"use_tf32": 0}),
+        (
+            OrtTensorRT,
+            {
+                "trt_fp16_enable": True,
+                "trt_int8_enable": True,
+                "trt_builder_optimization_level": 1,
+                "trt_max_workspace_size": 2**30,
+                "trt_profile_min_shapes": "x:1x8",
+                "trt_profile_opt_shapes": "x:2x8",
+                "trt_profile_max_shapes": "x:4x8",
+            },
+        ),
+    ],
+)
+def test_the_provider_is_given_its_options(monkeypatch, tmp_path, kind, options):
+    session = Mock(return_value=Mock(get_providers=lambda: [kind.provider]))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [kind.provider])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
+    onnx.save(parse(MODEL), tmp_path / "model.onnx")
+    config = BuildConfig(fp16=True, int8=True, tf32=False, opt_level=1, workspace=2**30)
+    told = json.loads(json.dumps(kind("1.0").worker_config(config, {"x": ((1, 8), (2, 8), (4, 8))})))
+    job = {"model": str(tmp_path / "model.onnx"), "config": told, "results": "", "run": False, "keep": False}
+    with OrtRunner(kind.provider, [], has_gpu=True).prepare(job, {"x": (normal(2, 8), "float32")}, lambda stage: None):
+        _, session_options, providers = session.call_args.args
+    assert providers == [(kind.provider, options)]
+    assert int(session_options.graph_optimization_level) == (99 if kind.has_builder else 1)
+
+
+def test_one_engine_runs_many_samples(run):
+    samples = [{"x": normal(2, 8, seed=seed)} for seed in range(5)]
+    assert [run(parse(MODEL), samples, fp16=fp16).probes for fp16 in (False, True)] == [2, 2]
