@@ -7,7 +7,7 @@ from graphs import chain, normal, parse
 from onnx import numpy_helper
 
 from bisect_trt.model import precision
-from bisect_trt.model.graph import nested_nodes, subgraphs
+from bisect_trt.model.graph import nested_nodes
 from bisect_trt.model.load import load_model
 
 CUT_NOTICE = "Not checked, because they fail only once the model is cut around them: {!r}."
@@ -96,7 +96,7 @@ def test_quantized_models_of_an_old_opset_are_converted(run, nodes):
 
 
 def test_a_broken_conversion_blames_no_node(run, monkeypatch):
-    monkeypatch.setattr(precision, "move_casts_into_bodies", lambda graph, own: None)
+    monkeypatch.setattr(precision._Converter, "_read", lambda self, name, *others: name)
     model = parse(f"g (float[4] x, bool flag) => (float[4] y) {{ {BODIES['if']} }}")
     report = run(model, {"x": normal(4), "flag": np.array(True)}, fp16=True)
     assert (report.verdict, report.findings) == ("inconclusive", [])
@@ -121,6 +121,6 @@ def test_no_constant_passes_through_fp16_on_its_way_to_bf16(saved, value):
     converted = precision.to_half(load_model(saved(model)), bfloat=True)
     nodes = list(nested_nodes(node.proto for node in converted.nodes))
     tensors = [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
-    tensors += [tensor for node in nodes for body in subgraphs(node) for tensor in body.initializer]
-    values = [numpy_helper.to_array(tensor).item() for tensor in tensors]
-    assert values == [float(ml_dtypes.bfloat16(value))] * 4
+    values = [array.item() for array in (*converted.weights.values(), *map(numpy_helper.to_array, tensors))]
+    # The constant that is an output has no need of 16 bits.
+    assert values == [float(ml_dtypes.bfloat16(value))] * 3 + [np.float32(value)]

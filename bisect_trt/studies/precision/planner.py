@@ -1,0 +1,86 @@
+"""Choose the nodes to keep in fp32, from simulated runs alone."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import ml_dtypes
+
+from ...model.precision import MixedPrecision
+from ...reference.rounding import highest
+from .islands import Islands
+from .search import Items, Search
+from .simulation import Simulation
+
+# A plan must hold if every 16-bit value were this many times larger.
+HEADROOM = 2.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The budget needs the nodes in `needed`. The others in `keep` only carry their values, or save Casts."""
+
+    keep: Items
+    needed: Items
+    headroom: float
+    minimal: bool
+
+
+class Planner:
+    """`fixed` nodes are in fp32 in any plan."""
+
+    def __init__(self, mixed: MixedPrecision, simulation: Simulation, fixed: Collection[str] = ()) -> None:
+        self.mixed = mixed
+        self.simulation = simulation
+        self.islands = Islands(mixed)
+        self.fixed = frozenset(fixed)
+        left_out = {*self.islands.moves, *fixed}
+        self._candidates = [name for name in mixed.nodes if name not in left_out]
+        self._harms: dict[Items, float] = {}
+
+    def plan(self, share: float, headroom: float = HEADROOM) -> Plan | None:
+        """A plan that spends at most this share of the budget, or None if even fp32 throughout does not."""
+        simulation, islands = self.simulation, self.islands
+
+        def passes(needed: Items) -> bool:
+            return simulation.meets(self.mixed.convert(self._kept(needed)), share, headroom)
+
+        def harm(halved: Items) -> float:
+            return simulation.error(self.mixed.convert(self._kept(set(self._candidates) - halved)), headroom)
+
+        search = Search(passes, harm, self.cost, simulation.most_trials, harms=self._harms)
+        needed = [name for name in self._candidates if self._leaves_range(name, headroom)]
+        if search.meets([]):
+            needed = []
+        elif not search.meets(needed):
+            # Rounding alone misses the budget. Heavy nodes come into question only if the others are not enough.
+            light = [name for name in self._candidates if name not in islands.heavy]
+            pool = next((pool for pool in (light, self._candidates) if search.meets([*needed, *pool])), None)
+            if pool is None:
+                return None
+            taken = set(needed)
+            needed += search.extend(needed, search.rank([name for name in pool if name not in taken]))
+
+        # What costs most is offered first, while the budget has most to spare.
+        kept = search.prune(needed, ([name] for name in reversed(needed) if name in islands.heavy))
+        kept = search.prune(kept, islands.split(self._kept(kept)))
+        kept = search.prune(kept, ([name] for name in reversed(needed) if name not in islands.heavy))
+        keep = self._kept(kept)
+        joined = islands.joined(keep)
+        if joined != keep and simulation.meets(self.mixed.convert(joined), share, headroom):
+            keep = joined
+        return Plan(keep, kept, headroom, search.minimal)
+
+    def cost(self, name: str) -> float:
+        return self.simulation.survey.usage[name].cost
+
+    def _kept(self, needed: Collection[str]) -> Items:
+        return self.islands.with_moves({*needed, *self.fixed}) | self.fixed
+
+    def _leaves_range(self, name: str, headroom: float) -> bool:
+        typed, survey, half = self.mixed.nodes[name], self.simulation.survey, self.mixed.half
+        ranges = [survey.ranges[tensor] for tensor in (*typed.reads, *typed.writes)]
+        peak = max(survey.usage[name].inner, *(found.peak for found in ranges))
+        faint = any(0 < found.peak < float(ml_dtypes.finfo(half).smallest_normal) for found in ranges)
+        return faint or peak * headroom > highest(half)
