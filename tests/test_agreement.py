@@ -125,6 +125,16 @@ def test_a_wrong_node_beside_a_mask_is_no_overflow(run):
     assert (finding.cause.name, finding.blame) == ("a", "backend")
 
 
+@pytest.mark.parametrize("node", ["a", "y"])
+def test_a_computed_mask_takes_no_blame_from_the_node_that_reads_it(run, node):
+    text = """g (float[16, 16] x, float[16] hide) => (float[16, 16] y) {
+        m = Mul(hide, low)  a = Add(x, m)  y = Softmax(a) }"""
+    inputs = {"x": normal(16, 16), "hide": (np.arange(16) > 11).astype(np.float32)}
+    fault = {"effect": "corrupt", "corruption": {"kind": "zeros", "slot": 0}, "nodes": [node]}
+    report = run(parse(text, low=np.float32(-1e9)), inputs, [fault], fp16=True)
+    assert [(finding.cause.name, finding.blame) for finding in report.findings] == [(node, "backend")]
+
+
 def quantized(layers=24):
     weights = {"step": np.float32(0.25), "zero": np.int8(0), "gain": np.ones(64, np.float32)}
     weights |= {f"w{i}": normal(64, 64, seed=i + 1) / 8 for i in range(layers)}

@@ -25,6 +25,14 @@ def range_problem(comparison: Comparison, actual: Mapping[str, np.ndarray] | Non
         narrowing = Narrowing(comparison.judge.precision, saturate=saturate)
         try:
             narrowed = comparison.rerun(narrowing)
+            if (
+                actual
+                and not saturate
+                and "overflow" in narrowing.first
+                and _has_nan(narrowed)
+                and not _has_nan(actual)
+            ):
+                continue  # The backend has clamped a large weight, such as a mask's, rather than made it infinite.
             wrong = bool(narrowing.first) and worst(comparison.rate(narrowed)) > 1
             if wrong and actual and not narrowing.inside and _wrong_elsewhere(comparison, narrowed, actual):
                 return None
@@ -36,6 +44,10 @@ def range_problem(comparison: Comparison, actual: Mapping[str, np.ndarray] | Non
         if "overflow" not in narrowing.first:
             break
     return ("overflow", narrowing.inside) if narrowing.inside else None
+
+
+def _has_nan(arrays: Mapping[str, np.ndarray]) -> bool:
+    return any(array.dtype.kind == "f" and np.isnan(array).any() for array in map(widen, arrays.values()))
 
 
 def _wrong_elsewhere(

@@ -44,7 +44,9 @@ class SuspectCheck:
         probe = self.alone()
         if probe is None:
             return [], []
-        reducer = Reducer(self._checker, probe)
+        # A suspect's cut can bring along a mask that overflows harmlessly, which must not take the blame from it.
+        mains = set(self._mains)
+        reducer = Reducer(self._checker, probe, lambda smaller: not mains.isdisjoint(smaller.case.graph.nodes))
         reducer.tries = tries_for(min(whole.rate, probe.rate))
         faults, removed = locator.finish(reducer, self._cutter, self._mains)
         others = [node for node in self._mains if node not in probe.case.graph.index]
