@@ -105,7 +105,11 @@ def _fail(message: str, status: int) -> int:
 
 
 def _bisect(words: list[str], search: Callable[..., Report]) -> int:
-    given = _parser().parse_args(words)
+    parser = _parser()
+    given, extra = parser.parse_known_args(words)
+    if extra:
+        hint = ". Put a glob in quotes, as in --input 'data/*.npy'" if all(map(os.path.exists, extra)) else ""
+        parser.error(f"unrecognized arguments: {printable(' '.join(extra[:8]))}{hint}")
     options = Options(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Options)})
     try:
         with progress_line(make_console(stderr=True)) as progress:
@@ -160,10 +164,12 @@ def _parser() -> argparse.ArgumentParser:
         "--input",
         metavar="DATA",
         action="append",
-        help="npz, npy, NAME=FILE, JSON or a test_data_set folder (default: seeded random data)",
+        help="npz, npy, NAME=FILE, JSON, a folder or a quoted glob (default: seeded random data)",
     )
+    add("--data-loader-script", metavar="FILE", help="take samples from load_data() in this script, as Polygraphy does")
     add("-o", "--output", metavar="DIR", help=f"a new or empty folder for the report (default: {DEFAULT_NAME})")
     add("--json", action="store_true", help="print report.json alone on standard output")
+    add("--junit", metavar="FILE", help="also write JUnit XML, with a case for each sample and finding")
     add("--version", action="version", version=f"bisect-trt {VERSION}")
 
     add = parser.add_argument_group("the two sides").add_argument
@@ -190,6 +196,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("the search").add_argument
     add("--build-only", action="store_true", help="only check that the model builds")
+    add("--sweep", action="store_true", help="also try shapes across the profile, made from the samples")
     add("--atol", metavar="A", type=float, help="judge by this absolute tolerance, not by measured rounding")
     add("--rtol", metavar="R", type=float, help="judge by this relative tolerance, not by measured rounding")
     add("--time-limit", metavar="SECONDS", type=float, help="stop then, and write the best repro so far")

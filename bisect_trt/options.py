@@ -45,6 +45,9 @@ class Options(BuildConfig):
     observed: Source | Sequence[Source] | None = None
     expected: Source | Sequence[Source] | None = None
     engine: PathLike | None = None
+    data_loader_script: PathLike | None = None
+    sweep: bool = False
+    junit: PathLike | None = None
 
 
 def check_options(options: Options) -> None:
@@ -66,5 +69,7 @@ def check_options(options: Options) -> None:
             raise InputError(f"{flag} {quoted(str(python))} is no program. Give the path of a Python interpreter.")
     if options.engine and not backend_named(options.backend).is_tensorrt:
         raise InputError("--engine runs a TensorRT engine. Use it with --backend tensorrt or tensorrt-rtx.")
-    if options.build_only and (options.engine or options.observed):
-        raise InputError("--engine and --observed need a run, which --build-only leaves out. Drop one of them.")
+    if options.build_only and (options.engine or options.observed or options.sweep):
+        raise InputError(
+            "--engine, --observed and --sweep need a run, which --build-only leaves out. Drop one of them."
+        )

@@ -21,25 +21,25 @@ from .core.errors import InputError, SetupError
 from .core.results import Report
 from .core.text import counted
 from .core.version import VERSION
-from .data import Sample, load_inputs
-from .model.case import Case
+from .data.dataset import Dataset
+from .data.load import find_inputs
+from .data.script import run_script
 from .model.graph import Graph
 from .model.load import load_model
 from .model.operators import is_quantizing
-from .model.profile import FLAGS, make_profile, parse_shapes
+from .model.profile import FLAGS, parse_shapes
 from .model.spec import TensorSpec
 from .probe.checker import Checker, precision_of
 from .probe.comparison import Judge
 from .probe.prober import Prober
 from .reference.walk import Reference
 from .report.folder import save_report
+from .report.junit import clear_junit, write_junit
 from .report.page import write_page
 from .task import Progress, Task
 
 # The rest of a time limit is kept for writing and verifying what was found.
 _SEARCH_SHARE = 0.85
-
-Cases = list[tuple[Sample, Case]]
 
 
 class Session:
@@ -54,20 +54,22 @@ class Session:
         for prober in self._probers:
             prober.close()
 
-    def execute(self, studies: Callable[[Session, Checker, Cases], None]) -> Report:
+    def execute(self, studies: Callable[[Session, Checker, Dataset], None]) -> Report:
         """Load everything, let `studies` fill in the report, and save it."""
         report, options = self.report, self.options
         config, budget = parsed(options), parse_size(options.memory_budget, "--memory-budget")
         self.clock.limit = _SEARCH_SHARE * (options.time_limit or math.inf)
+        if options.junit:
+            clear_junit(Path(options.junit))
         # The worker loads its runtime while the model is read and recorded.
         prober = self.start_backend(options.python)
         self.progress("Loading the model")
         graph = load_model(self._task.model)
-        cases = self._cases(graph)
         config = _with_int8(config, graph, prober.kind.has_builder)
         prober.expect(graph, run=not options.build_only)
         tolerance = None if options.atol is options.rtol is None else Tolerance(options.atol or 0, options.rtol or 0)
         try:
+            cases = self._cases(graph)
             self.progress("Recording the reference")
             judge = Judge(Reference(options.reference, self.clock), precision_of(config, prober.kind), tolerance)
             studies(self, Checker(prober, judge, config, self._task.scratch, budget, self.progress), cases)
@@ -111,18 +113,16 @@ class Session:
             f"{verdicts['agree']:,} passed{failed}."
         )
 
-    def _cases(self, graph: Graph) -> Cases:
+    def _cases(self, graph: Graph) -> Dataset:
         options, specs = self.options, [TensorSpec.of(info) for info in graph.inputs]
         texts = options.min_shapes, options.opt_shapes, options.max_shapes
         low, best, high = given = [parse_shapes(text, flag, specs) for text, flag in zip(texts, FLAGS, strict=True)]
         dynamic = {spec.name for spec in specs if spec.dynamic}
         hints = {name: shape for name, shape in (high | low | best).items() if name in dynamic}
+        script = options.data_loader_script
+        sources = [*self._task.sources, *([run_script(script, self._task.scratch, self.clock)] if script else [])]
         # The path is not resolved: in a Hugging Face cache, the external data lies beside the link.
-        file = self._task.model.absolute()
-        return [
-            (sample, Case(graph, sample.arrays, make_profile(given, specs, sample.arrays), file))
-            for sample in load_inputs(self._task.sources, specs, hints)
-        ]
+        return Dataset(graph, self._task.model.absolute(), find_inputs(sources, specs, hints), given)
 
     def _save(self) -> Report:
         report, prober = self.report, self._probers[0]
@@ -132,6 +132,8 @@ class Session:
         self.close()
         save_report(report)
         write_page(report)
+        if self.options.junit:
+            write_junit(report, Path(self.options.junit))
         return report
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,11 +19,14 @@ from .records import Part, Role
 # Any bytes can pass for raw values of a dynamic shape, so what is plainly something else must be turned away.
 _OTHER_FORMS = {
     "a pickle, and loading one could run code": (".pkl", ".pickle", ".pt", ".pth", ".joblib"),
-    "an image, and only your program knows how to preprocess it": (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tiff"),
     "text, which has no shape or type": (".txt", ".csv", ".tsv", ".log", ".yaml", ".yml"),
     "a model, not data": (".onnx", ".engine", ".plan", ".trt"),
-    "in a format that is not supported": (".h5", ".hdf5", ".mat", ".safetensors", ".gz", ".tar", ".wav", ".jsonl"),
+    "in a format that is not supported": (".h5", ".hdf5", ".mat", ".safetensors", ".gz", ".tar", ".jsonl"),
     "truncated, or not a NumPy file": (".npz", ".npy"),
+}
+_MEDIA = {
+    "an image": (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
+    "audio or video": (".wav", ".flac", ".mp3", ".ogg", ".mp4", ".avi"),
 }
 _TENSOR_SUFFIXES = (".pb", ".npy", ".bin", ".raw", ".dat")
 
@@ -52,10 +56,20 @@ def _read_file(path: Path, role: Role) -> list[Part]:
         return [Part(label, [protobuf_entry(path, role)])]
     if suffix in (".npz", ".npy") and head.startswith(b"\x80"):
         suffix = ".pickle"
+    _refuse_media(path)
     for description, suffixes in _OTHER_FORMS.items():
         if suffix in suffixes:
             raise InputError(f"{origin} is {description}. Save the arrays with np.savez(path, name=array).")
     return [Part(label, [raw_entry(path)])]
+
+
+def _refuse_media(path: Path) -> None:
+    for description, suffixes in _MEDIA.items():
+        if path.suffix.lower() in suffixes:
+            raise InputError(
+                f"{quoted(str(path))} is {description}, and only your program knows how to preprocess it. Give that "
+                "code with --data-loader-script FILE, where load_data() yields {input name: array} for each sample."
+            )
 
 
 def _read_folder(folder: Path, role: Role) -> list[Part]:
@@ -81,15 +95,21 @@ def _read_one_set(folder: Path, role: Role) -> Part:
         if child.suffix in _TENSOR_SUFFIXES and not of_other_role.fullmatch(child.name)
     ]
     if not paths:
+        for child in _children(folder):
+            _refuse_media(child)
         raise InputError(
             f"The folder {quoted(str(folder))} has no {role} data. It should hold {role}_0.pb and so on, "
-            "test_data_set_* folders, NAME.npy or NAME.bin files, or one npz or JSON file for each sample."
+            "test_data_set_* folders, NAME.npy or NAME.bin files, or one npy, npz or JSON file for each sample."
         )
     limits.check_count(quoted(str(folder)), len(paths), limits.ARRAYS, "files")
-    return Part(str(folder), [entry for path in paths for part in _read_file(path, role) for entry in part.entries])
+    files = [part for path in paths for part in _read_file(path, role)]
+    return Part(str(folder), [entry for part in files for entry in part.entries], files=files)
 
 
 def _children(folder: Path) -> list[Path]:
+    return in_order(child for child in folder.iterdir() if not child.name.startswith("."))
+
+
+def in_order(paths: Iterable[Path]) -> list[Path]:
     """In numeric order, so that set 10 comes after set 9."""
-    children = [child for child in folder.iterdir() if not child.name.startswith(".")]
-    return sorted(children, key=lambda child: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), child.name))
+    return sorted(paths, key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), str(path)))

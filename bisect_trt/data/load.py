@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
+from typing import NamedTuple
 
 from ..core.errors import InputError, SetupError
 from ..core.text import counted, listing, printable, quoted
@@ -15,18 +17,19 @@ from . import limits
 from .fit import fit_input, fit_output
 from .names import match_names
 from .random_data import random_sample
-from .records import Entry, Role, Sample, Source
+from .records import Entry, Part, Role, Sample, Source
 from .sources import read_source
 
 
 @dataclass
-class _Draft:
+class Draft:
     """A sample whose arrays are matched to names but not yet loaded."""
 
     labels: list[str] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    in_memory: bool = True
 
     @property
     def label(self) -> str:
@@ -34,48 +37,72 @@ class _Draft:
         return printable(" + ".join(self.labels[:4])) + more
 
 
-def load_inputs(
-    sources: Sequence[Source],
+class StoredSample(NamedTuple):
+    """`name` is the sample's file, or its index if it has none."""
+
+    name: str
+    read: Callable[[], Sample]
+
+
+def find_inputs(
+    sources: Sequence[Source | list[Part]],
     specs: Sequence[TensorSpec],
     shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
-) -> list[Sample]:
-    """One sample for each complete set of inputs, or one of random data when there are no sources.
+) -> list[StoredSample]:
+    """One sample for each complete set of inputs, or one of random data when there are no sources. None is read yet.
 
     `shapes` size the data that has no shape of its own: raw bytes and random values.
     """
     _require_tensors(specs, "input")
     with _reading_files():
         if not sources:
-            return [random_sample(specs, shapes) if specs else Sample("no inputs", {})]
+            sample = random_sample(specs, shapes) if specs else Sample("no inputs", {})
+            return [StoredSample(sample.label, lambda: sample)]
         drafts = _gather(sources, specs, "input")
-        for draft in drafts:
-            _require_complete(draft, specs)
-        _check_sizes(drafts)
-        samples = []
-        for draft in drafts:
-            arrays = {
-                spec.name: fit_input(draft.entries[spec.name], spec, shapes.get(spec.name), draft.notices)
-                for spec in specs
-            }
-            samples.append(Sample(draft.label, arrays, draft.notices))
-            _note_unequal_sizes(samples[-1], specs)
-        return samples
+    for draft in drafts:
+        _require_complete(draft, specs)
+        _check_sizes(draft)
+    return [
+        StoredSample(str(index) if draft.in_memory else draft.label, partial(_read, draft, specs, shapes))
+        for index, draft in enumerate(drafts)
+    ]
 
 
-def count_outputs(source: Source | Sequence[Source], specs: Sequence[TensorSpec]) -> int:
-    """The number of samples whose outputs `source` holds."""
-    return len(_gather_outputs(source, specs))
+def load_inputs(
+    sources: Sequence[Source],
+    specs: Sequence[TensorSpec],
+    shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
+) -> list[Sample]:
+    return [stored.read() for stored in find_inputs(sources, specs, shapes)]
+
+
+def _read(draft: Draft, specs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]) -> Sample:
+    sample = Sample(draft.label, {}, list(draft.notices))
+    with _reading_files():
+        for spec in specs:
+            sample.arrays[spec.name] = fit_input(draft.entries[spec.name], spec, shapes.get(spec.name), sample.notices)
+    _note_unequal_sizes(sample, specs)
+    return sample
+
+
+def find_outputs(source: Source | Sequence[Source], specs: Sequence[TensorSpec]) -> list[Draft]:
+    """One draft for each sample whose outputs `source` holds."""
+    with _reading_files():
+        return _gather([source] if isinstance(source, str | os.PathLike | Mapping) else source, specs, "output")
 
 
 def load_outputs(
     source: Source | Sequence[Source], specs: Sequence[TensorSpec], sample_index: int = 0, lenient: bool = False
 ) -> Sample:
+    return read_outputs(find_outputs(source, specs), specs, sample_index, lenient)
+
+
+def read_outputs(drafts: list[Draft], specs: Sequence[TensorSpec], sample_index: int, lenient: bool) -> Sample:
     """Some or all of the outputs of one sample. `specs` carry the reference's concrete shapes.
 
     When `lenient`, an array of the wrong shape or type comes back as it is, and raw data of the wrong length as
     flat uint8.
     """
-    drafts = _gather_outputs(source, specs)
     with _reading_files():
         if not 0 <= sample_index < len(drafts):
             raise InputError(
@@ -85,7 +112,7 @@ def load_outputs(
         draft = drafts[sample_index]
         given = [spec for spec in specs if spec.name in draft.entries]
         _require_tensors(given, "output")
-        _check_sizes([draft])
+        _check_sizes(draft)
         arrays = {spec.name: fit_output(draft.entries[spec.name], spec, lenient, draft.notices) for spec in given}
     absent = [spec.name for spec in specs if spec.name not in arrays]
     if absent:
@@ -108,33 +135,39 @@ def _reading_files() -> Iterator[None]:
         ) from None
 
 
-def _gather_outputs(source: Source | Sequence[Source], specs: Sequence[TensorSpec]) -> list[_Draft]:
-    with _reading_files():
-        return _gather([source] if isinstance(source, str | os.PathLike | Mapping) else source, specs, "output")
-
-
-def _gather(sources: Sequence[Source], specs: Sequence[TensorSpec], role: Role) -> list[_Draft]:
-    """Merge parts in order. A name that comes again starts the next sample."""
-    drafts: list[_Draft] = []
+def _gather(sources: Sequence[Source | list[Part]], specs: Sequence[TensorSpec], role: Role) -> list[Draft]:
+    """A source completes the last samples if it has as many, and only names that they lack. Else it adds its own."""
+    drafts: list[Draft] = []
     for source in sources:
-        for index, part in enumerate(read_source(source, role)):
-            entries, unused, notices = match_names(part, specs, role)
-            keys = [entry.key for entry in unused]
-            if specs and not entries:
-                raise InputError(
-                    f"{quoted(part.label)} holds {listing(keys) or 'no arrays'}, but the model's {role}s are "
-                    f"{listing((spec.name for spec in specs), 32)}. Use those names, or give each array as NAME=FILE."
-                )
-            if keys:
-                notices.append(f"Ignored {listing(keys)} in {quoted(part.label)}: the model has no such {role}.")
-            if not drafts or index or entries.keys() & drafts[-1].entries.keys():
-                drafts.append(_Draft())
-                limits.check_count("The data", len(drafts), limits.SAMPLES, "samples or more")
-            drafts[-1].labels.append(part.label)
-            drafts[-1].entries |= entries
-            drafts[-1].unused += keys
-            drafts[-1].notices += part.notices + notices
+        parts = source if isinstance(source, list) else read_source(source, role)
+        if len(parts) == 1 and not match_names(parts[0], specs, role)[0]:
+            parts = parts[0].files or parts
+        found = [_matched(part, specs, role) for part in parts]
+        pairs = list(zip(drafts[-len(found) :], found, strict=False))
+        if len(pairs) < len(found) or any(draft.entries.keys() & new.entries.keys() for draft, new in pairs):
+            drafts += found
+            limits.check_count("The data", len(drafts), limits.SAMPLES, "samples or more")
+            continue
+        for draft, new in pairs:
+            draft.labels += new.labels
+            draft.entries |= new.entries
+            draft.unused += new.unused
+            draft.notices += new.notices
+            draft.in_memory &= new.in_memory
     return drafts
+
+
+def _matched(part: Part, specs: Sequence[TensorSpec], role: Role) -> Draft:
+    entries, unused, notices = match_names(part, specs, role)
+    keys = [entry.key for entry in unused]
+    if specs and not entries:
+        raise InputError(
+            f"{quoted(part.label)} holds {listing(keys) or 'no arrays'}, but the model's {role}s are "
+            f"{listing((spec.name for spec in specs), 32)}. Use those names, or give each array as NAME=FILE."
+        )
+    if keys:
+        notices.append(f"Ignored {listing(keys)} in {quoted(part.label)}: the model has no such {role}.")
+    return Draft([part.label], entries, keys, part.notices + notices, part.in_memory)
 
 
 def _require_tensors(specs: Sequence[TensorSpec], role: Role) -> None:
@@ -146,7 +179,7 @@ def _require_tensors(specs: Sequence[TensorSpec], role: Role) -> None:
         )
 
 
-def _require_complete(draft: _Draft, specs: Sequence[TensorSpec]) -> None:
+def _require_complete(draft: Draft, specs: Sequence[TensorSpec]) -> None:
     missing = [spec.name for spec in specs if spec.name not in draft.entries]
     if missing:
         unused = f" It also holds {listing(draft.unused)}, which the model does not have." if draft.unused else ""
@@ -157,13 +190,10 @@ def _require_complete(draft: _Draft, specs: Sequence[TensorSpec]) -> None:
         )
 
 
-def _check_sizes(drafts: list[_Draft]) -> None:
-    total = 0
-    for draft in drafts:
-        for name, entry in draft.entries.items():
-            limits.check_size(f"{quoted(name)} in {entry.origin}", entry.size_in_bytes, limits.ARRAY_BYTES)
-            total += entry.size_in_bytes
-    limits.check_size("The data", total, limits.TOTAL_BYTES)
+def _check_sizes(draft: Draft) -> None:
+    for name, entry in draft.entries.items():
+        limits.check_size(f"{quoted(name)} in {entry.origin}", entry.size_in_bytes, limits.ARRAY_BYTES)
+    limits.check_size("The data", sum(entry.size_in_bytes for entry in draft.entries.values()), limits.TOTAL_BYTES)
 
 
 def _note_unequal_sizes(sample: Sample, specs: Sequence[TensorSpec]) -> None:

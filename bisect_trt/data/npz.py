@@ -43,9 +43,11 @@ _DAMAGE = (
 )
 
 
-def write_npz(path: str | os.PathLike, arrays: Mapping[str, np.ndarray]) -> None:
-    """Write a compressed npz that plain `np.load` reads. `np.savez` takes names such as "file" for itself."""
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+def write_npz(path: str | os.PathLike, arrays: Mapping[str, np.ndarray], compress: bool = True) -> None:
+    """Write an npz that plain `np.load` reads. `np.savez` takes names such as "file" for itself."""
+    with zipfile.ZipFile(
+        path, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED, compresslevel=1
+    ) as archive:
         for name, value in arrays.items():
             array = np.asarray(value)
             stored = array.astype(str if array.dtype.kind == "O" else portable_type(array.dtype), order="C", copy=False)
@@ -62,9 +64,18 @@ def read_npz(path: str | os.PathLike) -> dict[str, np.ndarray]:
 
 
 def npz_entries(file: Path | IO[bytes], origin: str) -> list[Entry]:
-    """The archive stays open for as long as any of its entries lives."""
-    with _reading(origin):
-        archive = zipfile.ZipFile(file)
+    """The archive is opened again for each load, since a data set has more files than a process may keep open."""
+    with _reading(origin), zipfile.ZipFile(file) as archive:
+        return _members(archive, file, origin)
+
+
+def _members(archive: zipfile.ZipFile, file: Path | IO[bytes], origin: str) -> list[Entry]:
+    def reopen(member: zipfile.ZipInfo) -> IO[bytes]:
+        if archive.fp is not None:
+            return archive.open(member)
+        with zipfile.ZipFile(file) as again:
+            return again.open(member)  # The file is closed along with this stream.
+
     members = archive.infolist()
     limits.check_count(origin, len(members), limits.ARRAYS, "arrays")
     if any(member.filename.endswith("data.pkl") for member in members):
@@ -73,7 +84,7 @@ def npz_entries(file: Path | IO[bytes], origin: str) -> list[Entry]:
             "Save the tensors with np.savez(path, name=tensor.numpy())."
         )
     return [
-        npy_entry(member.filename.removesuffix(".npy"), origin, partial(archive.open, member), member.file_size)
+        npy_entry(member.filename.removesuffix(".npy"), origin, partial(reopen, member), member.file_size)
         for member in members
         if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
     ]

@@ -72,7 +72,7 @@ def _usual_size(axis: int, shape: tuple[int | str | None, ...]) -> int:
         return 8
     if axis == 1 and shape[-1] not in (1, 3, 4):
         return 3
-    # Most image networks delta_debug their input five times.
+    # Most image networks halve their input five times.
     return 32
 
 

@@ -60,9 +60,14 @@ class Entry:
 
 @dataclass
 class Part:
-    """Arrays that were stored together: a whole sample, or a piece of one. `runner` is Polygraphy's name for a side."""
+    """Arrays that were stored together: a whole sample, or a piece of one. `runner` is Polygraphy's name for a side.
+
+    `files` are the parts of a folder, each of which is a sample if none is named after a tensor.
+    """
 
     label: str
     entries: list[Entry]
     runner: str | None = None
     notices: list[str] = field(default_factory=list)
+    files: list[Part] = field(default_factory=list)
+    in_memory: bool = False

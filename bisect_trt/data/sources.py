@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,8 @@ import numpy as np
 
 from ..core.errors import InputError
 from ..core.text import listing, quoted
-from .files import read_path
+from . import limits
+from .files import in_order, read_path
 from .records import Entry, Part, Role, Source
 
 
@@ -19,20 +21,22 @@ def read_source(source: Source, role: Role) -> list[Part]:
     """One part for each sample in `source`."""
     if isinstance(source, Mapping):
         label = "the given arrays"
-        return [Part(label, [_from_memory(str(key), value, label) for key, value in source.items()])]
+        return [Part(label, [_from_memory(str(key), value, label) for key, value in source.items()], in_memory=True)]
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"Data must be a path or a mapping from names to arrays, not {type(source).__name__}. Use {{name: array}}."
         )
 
     text = os.fsdecode(source)
-    if path := _existing(text):
-        return _of_one_runner(read_path(path, role), text)
+    if paths := _existing(text):
+        return _of_one_runner(_read_all(paths, role), text)
     if pair := _split_name(text):
         return _read_named(*pair, role)
     pairs = [pair for item in text.split(",") if (pair := _split_name(item))]
     if len(pairs) != text.count(",") + 1:
         missing = text.partition("=")[2] if text.count("=") == 1 else text
+        if "*" in missing:
+            raise InputError(f"No file matches {quoted(missing)}. Check the pattern.")
         raise InputError(f"The data file {quoted(missing)} does not exist. Check the path.")
     groups = [_read_named(*pair, role) for pair in pairs]
     if len({len(group) for group in groups}) > 1:
@@ -50,32 +54,42 @@ def _from_memory(key: str, value: np.ndarray, label: str) -> Entry:
         raise InputError(f"{quoted(key)} in {label} is not an array. Convert it to a numpy array first.") from None
 
 
-def _existing(text: str) -> Path | None:
+def _existing(text: str) -> list[Path]:
+    """The path itself, or else the paths that it matches as a glob."""
     # A shell leaves the tilde in NAME=~/file alone. Unlike Path, os.path answers False for a name that is too long.
     path = os.path.expanduser(text)  # noqa: PTH111
-    return Path(path) if os.path.exists(path) else None  # noqa: PTH110
+    if os.path.exists(path):  # noqa: PTH110
+        return [Path(path)]
+    return in_order(map(Path, glob.glob(path, recursive=True)))  # noqa: PTH207
 
 
-def _split_name(text: str) -> tuple[str, Path] | None:
+def _read_all(paths: list[Path], role: Role) -> list[Part]:
+    limits.check_count("The pattern", len(paths), limits.SAMPLES, "matches")
+    return [part for path in paths for part in read_path(path, role)]
+
+
+def _split_name(text: str) -> tuple[str, list[Path]] | None:
     """NAME=FILE, or trtexec's NAME:FILE. Either side may hold the separator, so the file's existence decides."""
     for separator in "=:":
         for index, char in enumerate(text):
-            if char == separator and index and (path := _existing(text[index + 1 :])):
+            if char == separator and index and (paths := _existing(text[index + 1 :])):
                 name = text[:index].strip("'")
                 # In 'a=x.bin,b=y.bin' the last file exists too, but what stands before it is no name.
                 if not ("," in name and ("=" in name or ":" in name)):
-                    return name, path
+                    return name, paths
     return None
 
 
-def _read_named(name: str, path: Path, role: Role) -> list[Part]:
-    parts = read_path(path, role)
+def _read_named(name: str, paths: list[Path], role: Role) -> list[Part]:
+    parts, label = _read_all(paths, role), str(paths[0])
     of_runner = [part for part in parts if part.runner == name] or [
         part for part in parts if (part.runner or "").startswith(name)
     ]
     if of_runner and not any(entry.key == name for entry in of_runner[0].entries):
-        return _of_one_runner(of_runner, str(path))
-    return [replace(part, entries=[_pick(name, part)]) for part in _of_one_runner(parts, str(path))]
+        return _of_one_runner(of_runner, label)
+    if len(parts) == 1 and not any(entry.key == name for entry in parts[0].entries):
+        parts = parts[0].files or parts
+    return [replace(part, entries=[_pick(name, part)]) for part in _of_one_runner(parts, label)]
 
 
 def _pick(name: str, part: Part) -> Entry:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -69,7 +70,10 @@ def precision_of(config: BuildConfig, backend: type[Runtime]) -> Precision:
 
 @dataclass(frozen=True)
 class Checker:
-    """What a study works with. `budget` is the memory for tensors, and `scratch` the folder for those past it."""
+    """What a study works with. `budget` is the memory for tensors, and `scratch` the folder for those past it.
+
+    When it `shares_engines`, the same cuts will be asked for on other samples, so they keep the profile and an engine.
+    """
 
     prober: Prober
     judge: Judge
@@ -77,6 +81,7 @@ class Checker:
     scratch: Path
     budget: int
     progress: Callable[[str], None] = lambda phase: None
+    shares_engines: bool = False
 
     @property
     def runtime(self) -> Runtime:
@@ -85,6 +90,13 @@ class Checker:
     def with_config(self, config: BuildConfig) -> Checker:
         judge = dataclasses.replace(self.judge, precision=precision_of(config, self.prober.kind))
         return dataclasses.replace(self, judge=judge, config=config)
+
+    def request(self, cut: Case, slot: str, **others: Any) -> Request:
+        """`slot` names the cut, so that the next sample finds its engine."""
+        request = (
+            Request.of(cut, self.config, keep=True, slot=slot) if self.shares_engines else Request.of(cut, self.config)
+        )
+        return dataclasses.replace(request, **others)
 
     def record(self, case: Case, adopted: Mapping[str, np.ndarray] | None = None) -> Recording:
         # A few recordings are alive at once, beside the scan's slices and the comparison's own arrays.

@@ -74,7 +74,7 @@ class Prober:
         self._whole_size = sys.maxsize
         self._numbers = itertools.count()
         self._cache: OrderedDict[bytes, Result] = OrderedDict()
-        self._kept: tuple[Graph, BuildConfig, Path] | None = None
+        self._kept: dict[str, tuple[object, Path]] = {}
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -119,7 +119,7 @@ class Prober:
         """Let a `keep` request build in the background, if builds overlap. Otherwise it is finished on return."""
         (feeds,) = request.samples
         pending = self._submit(request, feeds)
-        if not (request.keep and self._pool.overlap):
+        if not self._in_background(request):
             _ = pending.result
         return pending
 
@@ -130,6 +130,9 @@ class Prober:
                 return script.run(archive, plugins)
             finally:
                 self._count(graph, script.builds)
+
+    def _in_background(self, request: Request) -> bool:
+        return request.keep and not request.slot and self._pool.overlap
 
     def _count(self, graph: Graph, builds: int) -> None:
         self.builds += builds
@@ -156,9 +159,9 @@ class Prober:
             "results": f"{folder}-results",
             "run": runs and unrunnable is None,
             "parse_only": request.until == "parse",
-            **{name: getattr(request, name) for name in ("runs", "timed", "inspect", "cached", "keep")},
+            **{name: getattr(request, name) for name in ("runs", "timed", "inspect", "cached", "keep", "slot")},
         }
-        worker = pool.worker("background" if request.keep and pool.overlap else "search")
+        worker = pool.worker("background" if self._in_background(request) else "search")
         worker.submit(job, self.timeouts)
         started = pool.clock.elapsed
         pool.start_script_early()
@@ -184,16 +187,17 @@ class Prober:
         """A worker knows the engine that it has kept by the model's path."""
         if request.file is not None and not self.runtime.converts(request.config):
             return request.file
-        if request.keep and self._kept is not None:
-            if self._kept[:2] == (request.graph, request.config):
-                return self._kept[2]
-            shutil.rmtree(self._kept[2].parent)
-            self._kept = None
+        # A slot's graph is cut anew for each sample, so it is known by its content.
+        key = request.digest({}) if request.slot else (request.graph, request.config)
+        if request.keep and request.slot in self._kept:
+            if self._kept[request.slot][0] == key:
+                return self._kept[request.slot][1]
+            shutil.rmtree(self._kept.pop(request.slot)[1].parent)
         built = self.as_built(request.graph, request.config)
         if request.keep:
             folder = folder.with_name(f"{folder.name}-kept")
             folder.mkdir()
-            self._kept = request.graph, request.config, folder / "model.onnx"
+            self._kept[request.slot] = key, folder / "model.onnx"
         save_model(built, folder / "model.onnx", _INLINE_LIMIT)
         return folder / "model.onnx"
 

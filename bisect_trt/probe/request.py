@@ -28,6 +28,7 @@ class Request:
     `inspect` asks for the engine's layers.
     A `cached` request may share kernel timings with earlier ones, or get the result of an equal one. That fixes the
     choice of kernels, so it is no proof. `keep` holds on to the engine, for a later `keep` request that can use it.
+    Engines that are kept in different `slot`s do not replace each other.
     """
 
     graph: Graph
@@ -42,6 +43,7 @@ class Request:
     inspect: bool = False
     cached: bool = False
     keep: bool = False
+    slot: str = ""
 
     @classmethod
     def of(cls, case: Case, config: BuildConfig, **others: Any) -> Request:

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..core.results import Finding, Report, Row, Workaround
-from ..core.text import counted, error_text, listing, printable, shape_text
+from ..core.text import UNCONFIRMED, counted, error_text, listing, printable, shape_text
 
 STATUS_STYLES = {
     "cause": "bold red",
@@ -43,6 +43,7 @@ def progress_line(console: Console) -> Iterator[Callable[[str, int], None]]:
     """A spinner on a terminal, and one line for each phase elsewhere."""
     started, spinner = time.monotonic(), Spinner("dots")
     current, built = "Starting", 0
+    shown: set[str] = set()
 
     def line() -> str:
         return f"[{time.monotonic() - started:3.0f} s, {counted(built, 'build')}] {current}"
@@ -55,7 +56,11 @@ def progress_line(console: Console) -> Iterator[Callable[[str, int], None]]:
         nonlocal current, built
         changed = phase != current
         current, built = phase, builds
-        if changed and not console.is_interactive:
+        if phase.startswith(UNCONFIRMED):
+            if phase not in shown:
+                console.print(Text(line(), "bold yellow"), soft_wrap=True)
+            shown.add(phase)
+        elif changed and not console.is_interactive:
             console.print(line(), soft_wrap=True)
 
     live = Live(console=console, get_renderable=render, transient=True, redirect_stdout=False, redirect_stderr=False)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from ..core.results import Report, SampleResult, Status
-from ..core.text import printable
-from ..model.case import Case
+from ..core.results import Report, Status
+from ..core.text import quoted, shape_text
+from ..data.dataset import Dataset
 from ..studies.caveats import caveats
 from ..studies.locate.investigation import Investigation
+from ..studies.samples import Samples
 from .sentences import agreement
 
 
 def conclude(
-    report: Report, investigation: Investigation, cases: Sequence[Case], build_only: bool, stopped: str | None
+    report: Report, investigation: Investigation, cases: Dataset, build_only: bool, stopped: str | None
 ) -> None:
     """`stopped` says why the search ended early and how far it got, if it did."""
     _mark_rows(investigation)
@@ -40,19 +41,32 @@ def conclude(
         report.verdict = "agree"
         report.summary = agreement(investigation.checked, title, investigation.amplified, investigation.rows)
     if report.verdict == "agree":
-        report.caveats = list(caveats(investigation, cases))
+        report.caveats = [*caveats(investigation, cases), *_range_caveat(cases)]
         report.summary = " ".join([report.summary, *report.caveats])
 
 
-def sample_notice(samples: Sequence[SampleResult], index: int) -> list[str]:
-    """Which of several samples the report is about."""
-    ordinal = f"Sample {index + 1} of {len(samples)} ({printable(samples[index].name)})"
-    sentence = {
-        "fault": f"{ordinal} is the first that fails.",
-        "inconclusive": f"{ordinal} is the one that this verdict is about.",
-        "agree": f"{ordinal} is the one in the table; {sum(item.verdict == 'agree' for item in samples):,} agree.",
-    }[samples[index].verdict]
-    return [sentence] if len(samples) > 1 else []
+def sample_notice(samples: Samples, index: int) -> list[str]:
+    """Which of several samples the report is about, and how the others did."""
+    counts = {"agree": "agree", "fault": "fail", "inconclusive": "are undecided"}
+    tally = ", ".join(f"{samples.count(key):,} {words}" for key, words in counts.items() if samples.count(key))
+    role = {
+        "fault": "the smallest that fails clearly",
+        "inconclusive": "the one that this verdict is about",
+        "agree": "the one in the table",
+    }[samples.results[index].verdict]
+    total = len(samples.results)
+    return [f"Sample {index + 1} of {total}{samples.file_of(index)} is {role}; {tally}."] if total > 1 else []
+
+
+def _range_caveat(cases: Dataset) -> Iterator[str]:
+    ranges = [
+        f"{quoted(name)} {shape_text(low)} to {shape_text(high)}" for name, (low, _, high) in cases.widened.items()
+    ]
+    if ranges:
+        yield (
+            f"The profile was made to cover the data ({', '.join(ranges[:4])}), and another one may get other kernels: "
+            "give yours with --min-shapes and --max-shapes."
+        )
 
 
 def _mark_rows(investigation: Investigation) -> None:

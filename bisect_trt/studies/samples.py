@@ -2,84 +2,171 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ..core.errors import InputError
 from ..core.results import SampleResult
+from ..core.text import printable, quoted
+from ..data.dataset import Dataset
 from ..model.case import Case
 from ..probe.checker import Checker, Probe
 from ..probe.request import Request
 from ..reference.kernels import RunFailed
 from ..reference.recording import Recording
 from .locate.amplified import doubtful_output
-from .locate.investigation import Investigation
+from .locate.investigation import Investigation, with_backend_values
+
+# A sample this far outside the envelope stays outside it while its repro is cut down.
+_CLEAR_RATIO = 10
+# A run that fails ends its worker, so each such sample costs a build.
+_MOST_BROKEN_RUNS = 3
+# Once a sample is in doubt the verdict cannot be "agree", and each further one may cost a bisection.
+_MOST_DOUBTS = 3
+_PROGRESS_STEPS = 20
 
 
 class Samples:
-    """`results` has each sample's verdict so far, and `outputs` what the backend gave for those that it ran."""
+    """`results` has each sample's verdict so far, and `ratios` how far outside the envelope those that ran are.
 
-    def __init__(self, checker: Checker, names: Sequence[str], cases: Sequence[Case], build_only: bool) -> None:
+    With `keep_outputs`, `outputs` has what the backend gave for them, on disk.
+    """
+
+    def __init__(self, checker: Checker, cases: Dataset, build_only: bool, keep_outputs: bool = False) -> None:
         self.cases = cases
-        self.results = [SampleResult(name, "inconclusive") for name in names]
+        self.results = [SampleResult(name, "inconclusive") for name in cases.names]
+        self.ratios: dict[int, float] = {}
         self.outputs: dict[int, Mapping[str, np.ndarray]] = {}
         self.notices: list[str] = []
         self._checker = checker
         self._build_only = build_only
-        self._recording: Recording | None = None
+        self._keep_outputs = keep_outputs
+        self._recorded: dict[int, Recording] = {}
         self._investigations: dict[int, Investigation] = {}
 
     def count(self, verdict: str) -> int:
-        return len(self._with(verdict))
+        return sum(result.verdict == verdict for result in self.results)
+
+    def file_of(self, index: int) -> str:
+        """To follow a sample's number."""
+        name = self.results[index].name
+        return "" if name == str(index) else f" ({printable(name)})"
 
     def recording(self, index: int) -> Recording:
-        if self._recording is None or self._recording.case is not self.cases[index]:
+        if index not in self._recorded:
+            self._recorded.clear()
             try:
-                self._recording = self._checker.record(self.cases[index])
+                self._recorded[index] = self._checker.record(self.cases[index])
             except RunFailed as error:
+                which = f"sample {index + 1}{self.file_of(index)}" if len(self.cases) > 1 else "this data"
                 raise InputError(
-                    f"ONNX Runtime cannot run the model on this data, at {error}\n"
+                    f"ONNX Runtime cannot run the model on {which}, at {error}\n"
                     "There is no right answer to compare with. Give real data with --input, or fix the export."
                 ) from error
-        return self._recording
+        return self._recorded[index]
 
-    def screen(self) -> list[int]:
-        """The samples to investigate: the first that fails, else all that are in doubt, else the closest call."""
-        # The reference cannot vouch for the outputs of a model with random or unknown nodes, only for its parts.
-        if len(self.cases) == 1 or self.recording(0).uncheckable_nodes:
-            return list(range(len(self.cases)))
-        checker, ratios = self._checker, []
-        for index, case in enumerate(self.cases):
-            checker.progress(f"Running sample {index + 1} of {len(self.cases)}")
-            request = Request.of(case, checker.config, until="build" if self._build_only else "run", keep=True)
-            probe = checker.assess(case, checker.prober.run(request))
-            self._note(index, probe)
-            if probe.failure is not None:
-                self.results[index].verdict = "fault"
-            elif (probe.judgements and not doubtful_output(probe)) or (probe.passed and self._build_only):
-                self.results[index].verdict = "agree"
-            if probe.result.status not in ("ran", "built"):
-                return self._with("fault")[:1] or [index]
-            ratios.append(probe.ratio)
-        doubtful = self._with("inconclusive") if self.outputs else []
-        return self._with("fault")[:1] or doubtful or [int(np.argmax(ratios))]
+    def screen(self) -> bool:
+        """Run every sample on one engine. Say whether there is an engine that runs."""
+        total, broken = len(self.cases), 0
+        for done, index in enumerate(self.cases.by_size()):
+            if done % math.ceil(total / _PROGRESS_STEPS) == 0:
+                self._checker.progress(f"Running sample {done + 1:,} of {total:,}")
+            probe = self.probe(self.recording(index))
+            unbuilt = probe.failure is not None and not probe.failure.needs_run
+            if unbuilt and probe.result.stage != "parse" and self.cases.pin():
+                self._recorded.clear()
+                runs = self.screen()
+                if self.ratios[index] < math.inf:
+                    self.notices.append(
+                        "The model does not build with one profile that covers every sample, so each shape got an "
+                        f"engine of its own. The backend said: {quoted(probe.result.message.splitlines()[0])}"
+                    )
+                return runs
+            self.note(index, probe)
+            broken += probe.result.status not in ("ran", "built")
+            if unbuilt or broken == _MOST_BROKEN_RUNS or (probe.result.status == "built" and not self._build_only):
+                return False
+        return not self._build_only
 
-    def investigate(self, indices: Sequence[int]) -> None:
-        """Investigate these samples in turn, up to the first with a fault."""
-        for index in indices:
-            investigation = self._investigate(index)
+    def probe(self, recording: Recording) -> Probe:
+        """Run the untouched model. If it has random or unknown nodes, judge the rest of it in its place."""
+        checker, case = self._checker, recording.case
+        result = checker.prober.run(Request.of(case, checker.config, until=self._until, keep=True))
+        if result.status == "ran" and recording.uncheckable_nodes:
+            sharing = dataclasses.replace(checker, shares_engines=True)
+            cutter = with_backend_values(sharing, checker.cutter(recording))
+            rest = cutter and cutter.without(cutter.recording.uncheckable_nodes, dynamic=True)
+            probe = rest and checker.assess(rest, checker.prober.run(sharing.request(rest, "rest", cached=True)))
+            # A cut that does not build says nothing of the model.
+            return probe if probe and probe.judgements else Probe(case, result)
+        comparison = checker.judge.compare(case, recording.lookup) if result.status == "ran" else None
+        return checker.assess(case, result, comparison)
+
+    def note(self, index: int, probe: Probe) -> None:
+        """Give a sample the verdict that its outputs alone allow."""
+        if probe.failure is not None:
+            clear = probe.failure.gave_no_output or self._checker.is_wrong(probe)
+            self.results[index].verdict = "fault" if clear else "inconclusive"
+        elif (probe.judgements and not doubtful_output(probe)) or (probe.passed and self._build_only):
+            self.results[index].verdict = "agree"
+        self.ratios[index] = math.inf if probe.failure and probe.failure.gave_no_output else probe.ratio
+        self._note_error(index, probe)
+
+    def add(self, name: str, case: Case, read: Callable[[], dict[str, np.ndarray]]) -> int:
+        """Add a sample and run it. Raises RunFailed, and adds none, if the reference rejects it."""
+        self._recorded.clear()
+        probe = self.probe(self._checker.record(case))
+        index = self.cases.add(name, read, case.feeds)
+        self.results.append(SampleResult(name, "inconclusive"))
+        self.note(index, probe)
+        return index
+
+    def suspicious(self) -> list[int]:
+        """The samples that have not agreed: first those that fail clearly, by size, and then the others, by error."""
+
+        def order(index: int) -> tuple[float, int]:
+            return -min(self.ratios.get(index, 0), _CLEAR_RATIO), self.cases.size(index)
+
+        return sorted((index for index, item in enumerate(self.results) if item.verdict != "agree"), key=order)
+
+    def investigate(self) -> None:
+        """Investigate the suspicious samples up to the first with a fault or, if there are none, the closest call."""
+        checker, doubts = self._checker, 0
+        queue = self.suspicious() or [max(self.ratios, key=self.ratios.__getitem__)]
+        for index in queue:
+            investigation = self._investigate(checker, index)
             if investigation.refuted_on_cpu():
                 self.notices.append("ONNX Runtime is wrong on CUDA for this model, so the reference ran on the CPU.")
-                self._checker.judge.reference.kernels.device, self._recording = "cpu", None
-                investigation = self._investigate(index)
+                checker.judge.reference.kernels.device = "cpu"
+                self._recorded.clear()
+                self._investigations.clear()
+                self.results[:] = [SampleResult(name, "inconclusive") for name in self.cases.names]
+                if len(self.cases) > 1:
+                    self.screen()
+                return self.investigate()
             if investigation.whole is not None:
-                self._note(index, investigation.whole)
+                self._note_error(index, investigation.whole)
+            if self.results[index].verdict == "fault" and not (investigation.faults or investigation.amplified):
+                investigation.doubt = investigation.doubt or (
+                    f"Sample {index + 1}{self.file_of(index)} failed once, and then passed. "
+                    "That may be a fault that comes and goes: run again."
+                )
             agrees = not investigation.doubt and (self._build_only or investigation.checked)
             self.results[index].verdict = "fault" if investigation.faults else "agree" if agrees else "inconclusive"
             self._investigations = dict([self.decisive()])
             if investigation.faults:
-                return
+                return None
+            doubts += not agrees
+            if doubts == _MOST_DOUBTS or not (agrees or investigation.checked):
+                break
+            # The samples after the first have the same cuts built, so their engines are made to fit them all.
+            checker = dataclasses.replace(checker, shares_engines=True)
+        for result in self.results:
+            result.verdict = "inconclusive" if result.verdict == "fault" else result.verdict
+        return None
 
     def decisive(self) -> tuple[int, Investigation]:
         """The sample that the verdict is about: the one with a fault, else the first in doubt, else the first."""
@@ -92,15 +179,17 @@ class Samples:
             investigation.keep_partial_result()
         return bool(self._investigations)
 
-    def _investigate(self, index: int) -> Investigation:
-        self._investigations[index] = Investigation(self._checker, self.recording(index), self._build_only)
+    @property
+    def _until(self) -> str:
+        return "build" if self._build_only else "run"
+
+    def _investigate(self, checker: Checker, index: int) -> Investigation:
+        self._investigations[index] = Investigation(checker, self.recording(index), self._build_only)
         self._investigations[index].run()
         return self._investigations[index]
 
-    def _note(self, index: int, probe: Probe) -> None:
+    def _note_error(self, index: int, probe: Probe) -> None:
         if probe.judgements:
             self.results[index].error = max(found.error for found in probe.judgements.values())
-            self.outputs[index] = probe.actual
-
-    def _with(self, verdict: str) -> list[int]:
-        return [index for index, result in enumerate(self.results) if result.verdict == verdict]
+            if self._keep_outputs and probe.case.file is not None:
+                self.outputs[index] = probe.actual

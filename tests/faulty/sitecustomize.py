@@ -12,6 +12,7 @@ value    the fault needs this number in a weight
 stall_below  hang on a graph of fewer nodes than this, and note that in the counter
 strict   on its own: round every fp16 tensor, as a GPU does and ONNX Runtime on the CPU does not;
          unless_outputs spares a graph with just these outputs
+sizes    [axis, least, most]: the fault needs the first input to have such a size
 rate     the share of builds that have it; run_rate is the share of runs
 """
 
@@ -138,6 +139,9 @@ class FaultySession:
 
     def run(self, *arguments):
         for fault in self.faults:
+            axis, least, most = fault.get("sizes", (None, 0, 0))
+            if axis is not None and not least <= next(iter(arguments[1].values())).shape[axis] <= most:
+                return self.right.run(*arguments)
             if fault["effect"] == "run_error":
                 raise RuntimeError(fault["message"])
             if "run_rate" in fault and not chance(fault["run_rate"]):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...backends.result import NO_OUTPUT
 from ...compare.power import VISIBLE, only_nan
 from ...core.results import Blame
-from ...core.text import counted, error_text, listing, printable, quoted
+from ...core.text import UNCONFIRMED, counted, error_text, listing, printable, quoted
 from ...model.graph import Node
 from ...model.values import FLOAT16
 from ...probe.checker import Checker, Probe
@@ -74,7 +74,7 @@ class Investigation:
             if parse_only and request.until != "parse":
                 self.notices.append("The rest of the model was parsed but not built. Run again once it parses.")
             until = "parse" if parse_only else "run" if request.until == "run" and not guessing else "build"
-            request = Request.of(rest, config, until=until, cached=True)
+            request = self.checker.request(rest, "rest", until=until, cached=True)
             pending = prober.start(request)
             if pending.result.status == "built":
                 break
@@ -192,15 +192,12 @@ class Investigation:
 
     def _skip_uncheckable(self, cutter: Cutter, probe: Probe) -> tuple[Cutter, list[Node]]:
         """Take the backend's word for the nodes that the reference cannot vouch for, and check all the others."""
-        checker, recording = self.checker, cutter.recording
-        if recording.unsupported_nodes:
+        recording, adopted = cutter.recording, with_backend_values(self.checker, cutter)
+        if adopted is None:
             names = [name for node in recording.unsupported_nodes for name in node.outputs]
-            marked = cutter.cut(cutter.graph.ancestors(names), names)
-            result = checker.prober.run(Request.of(marked, checker.config, runs=1))
-            if result.status != "ran":
-                self.doubt = f"The backend gave no values for {listing(names)}, which ONNX Runtime cannot compute."
-                return cutter, []
-            cutter = checker.cutter(checker.record(recording.case, result.outputs))
+            self.doubt = f"The backend gave no values for {listing(names)}, which ONNX Runtime cannot compute."
+            return cutter, []
+        cutter = adopted
         for nodes, why in (
             (cutter.recording.unsupported_nodes, "ONNX Runtime cannot run them"),
             (recording.random, "they are random"),
@@ -334,6 +331,8 @@ class Investigation:
         return in_rest and is_artefact(self.checker, fault, model, cutter.graph, self._steps_passed)
 
     def _add(self, fault: Fault) -> None:
+        if fault.cause is not None:
+            self.checker.progress(f"{UNCONFIRMED}{fault.cause!r}")
         first = next((known for known in self.faults if fault.repeats(known)), None)
         if first is None:
             self.faults.append(fault)
@@ -348,3 +347,14 @@ class Investigation:
             earlier.message = earlier.message or later.message
             self.faults[self.faults.index(first)] = earlier
         self.faults.sort(key=lambda item: (not item.message, item.position))
+
+
+def with_backend_values(checker: Checker, cutter: Cutter) -> Cutter | None:
+    """Record the case again, with the backend's results for the nodes that the reference cannot run."""
+    case = cutter.recording.case
+    names = [name for node in cutter.recording.unsupported_nodes for name in node.outputs]
+    if not names:
+        return cutter
+    marked = cutter.cut(cutter.graph.ancestors(names), names, checker.shares_engines and bool(case.profile))
+    result = checker.prober.run(checker.request(marked, "unsupported", runs=1))
+    return checker.cutter(checker.record(case, result.outputs)) if result.status == "ran" else None

@@ -22,7 +22,6 @@ from ...model.values import Value, is_packed
 from ...probe.checker import Checker
 from ...probe.comparison import Comparison, worst
 from ...probe.cutter import Cutter
-from ...probe.request import Request
 from ...reference.kernels import CannotRun
 from ...reference.store import Store
 from ...reference.walk import given
@@ -76,6 +75,7 @@ class Scan:
         self._rows = rows
         self._tainted: set[str] = set()
         self._failed_builds = 0
+        self._dynamic = checker.shares_engines and bool(cutter.recording.case.profile)
 
     @property
     def checked_all(self) -> bool:
@@ -88,7 +88,12 @@ class Scan:
             if self._failed_builds >= _MOST_FAILED_BUILDS or pointless():
                 self.complete = False
                 return
-            if not self._scan(nodes):
+            if self._scan(nodes):
+                continue
+            if self._dynamic:
+                self._dynamic = False
+                pending.append(nodes)
+            else:
                 self._failed_builds += 1
                 self.complete &= len(nodes) > 1
                 pending += [half for half in (nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]) if len(nodes) > 1]
@@ -127,14 +132,14 @@ class Scan:
             return True
         checker, wanted = self._checker, set(marked)
         inside = {name for node in nodes for name in node.outputs}
-        case = self._cutter.cut(self._graph.ancestors(marked, lambda name: name not in inside), marked)
+        case = self._cutter.cut(self._graph.ancestors(marked, lambda name: name not in inside), marked, self._dynamic)
         for name, recorded in case.feeds.items():
             # Errors carry on from slice to slice, unless they would leave nothing to check.
             if name in self.marked and _usable(self.marked[name].data, recorded):
                 case.feeds[name] = self.marked[name].narrow()
         # A builder's lowest level is much quicker, and with every tensor marked there is little left to optimise.
         config = dataclasses.replace(checker.config, opt_level=0) if checker.runtime.has_builder else checker.config
-        result = checker.prober.run(Request.of(case, config, runs=1, cached=True))
+        result = checker.prober.run(checker.request(case, f"scan of {marked[0]}", config=config, runs=1, cached=True))
         if result.status != "ran":
             return False
         members = set(nodes)

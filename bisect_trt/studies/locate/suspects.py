@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...core.text import UNCONFIRMED
 from ...model.graph import Node
 from ...probe.checker import Checker, Probe
 from ...probe.cutter import Cutter
@@ -36,6 +37,7 @@ class SuspectCheck:
             probe = self._checker.check(case, again=earlier > 0)
             if self._checker.is_wrong(probe):
                 probe.rate /= earlier + 1
+                self._checker.progress(f"{UNCONFIRMED}{self._mains[0]!r}")
                 return probe
         return None
 

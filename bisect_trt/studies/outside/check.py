@@ -20,7 +20,8 @@ from ...core.errors import InputError, SetupError
 from ...core.formats import FP16
 from ...core.results import Diagnosis
 from ...core.text import error_text, printable, quoted
-from ...data import Source, count_outputs, load_outputs
+from ...data import Source
+from ...data.load import Draft, find_outputs, read_outputs
 from ...model.case import Case
 from ...model.spec import TensorSpec
 from ...model.values import widen
@@ -50,16 +51,21 @@ class UserOutputCheck:
         self._sources = {"observed": observed, "expected": expected}
         self._engine_file = engine
         self._checker = checker
-        self._counts: dict[str, int] = {}
+        self._outputs: dict[str, list[Draft]] = {}
         self._engine: list[Result] = []
+
+    @property
+    def needs_outputs(self) -> bool:
+        """Whether the backend's own outputs are needed for each sample."""
+        return bool(self._sources["observed"] or self._engine_file)
 
     def read(self, first: Recording, samples: int) -> None:
         """Try the user's outputs before the search, so that a bad file is refused at once."""
         for flag, source in self._sources.items():
             if source:
-                self._counts[flag] = count = count_outputs(source, _output_specs(first))
-                self.notices += load_outputs(source, _output_specs(first), lenient=flag == "observed").notices
-                if count < samples:
+                self._outputs[flag] = drafts = find_outputs(source, _output_specs(first))[:samples]
+                self.notices += read_outputs(drafts, _output_specs(first), 0, lenient=flag == "observed").notices
+                if (count := len(drafts)) < samples:
                     self.notices.append(f"--{flag} has outputs for only the first {count:,} of {samples:,} samples.")
 
     def run_engine(self, cases: Sequence[Case]) -> None:
@@ -85,14 +91,15 @@ class UserOutputCheck:
 
     def diagnose(self, samples: Samples) -> list[Diagnosis]:
         """For each of the export, the engine and the program, what is wrong on the first sample that shows anything."""
-        counts = self._counts | ({"engine": len(self._engine)} if self._engine else {})
+        counts = {flag: len(drafts) for flag, drafts in self._outputs.items()}
+        counts |= {"engine": len(self._engine)} if self._engine else {}
         if "observed" in counts and samples.count("fault"):
             self.notices.append("Your program's outputs were not diagnosed, since the backend itself is wrong here.")
             del counts["observed"]
         checks = {"expected": self._export, "engine": self._prebuilt, "observed": self._program}
         diagnoses: list[Diagnosis] = []
         remarks: dict[str, str] = {}
-        for index, case in enumerate(samples.cases[: max(counts.values(), default=0)]):
+        for index, case in zip(range(max(counts.values(), default=0)), samples.cases, strict=False):
             self._checker.progress("Comparing your own outputs")
             recording = self._checker.record(case)
             if recording.uncheckable_nodes:
@@ -107,7 +114,7 @@ class UserOutputCheck:
                 if isinstance(found, str):
                     remarks[flag] = found
                     continue
-                where = f"On sample {index + 1} ({samples.results[index].name}): " if len(samples.cases) > 1 else ""
+                where = f"On sample {index + 1}{samples.file_of(index)}: " if len(samples.cases) > 1 else ""
                 diagnoses += [dataclasses.replace(item, evidence=where + item.evidence) for item in found]
                 remarks.pop(flag, None)
                 del counts[flag]
@@ -116,7 +123,7 @@ class UserOutputCheck:
 
     def _load(self, flag: str, sample: _Sample) -> dict[str, np.ndarray]:
         specs = _output_specs(sample.recording)
-        return load_outputs(self._sources[flag] or (), specs, sample.number, lenient=flag == "observed").arrays
+        return read_outputs(self._outputs[flag], specs, sample.number, lenient=flag == "observed").arrays
 
     def _export(self, sample: _Sample) -> list[Diagnosis] | str:
         """Like the other checks, it gives a remark for outputs that are right, and no diagnosis for a doubt."""
