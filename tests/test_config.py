@@ -11,6 +11,7 @@ import pytest
 from graphs import normal, parse
 
 from bisect_trt import InputError, Options
+from bisect_trt.backends.child import trt_setup
 from bisect_trt.backends.child.ort_runner import OrtRunner
 from bisect_trt.backends.child.trt_runner import TrtRunner
 from bisect_trt.backends.onnxruntime import OrtCuda, OrtTensorRT
@@ -19,35 +20,70 @@ from bisect_trt.config.build import FLAGS, BuildConfig, parsed
 from bisect_trt.config.spellings import our_flags, polygraphy_flags, trtexec_flags
 
 MODEL = "g (float[N, 8] x) => (float[N, 8] y) { y = Tanh(x) }"
-WEAK = {"fp16", "bf16", "int8", "precision_constraints", "layer_precisions", "layer_output_types"}
+WEAK = {name for name, row in FLAGS.items() if row.weak}
 
 
 def is_set(name):
-    return lambda trt, config, layer: config.get_flag(getattr(trt.BuilderFlag, name))
+    return lambda trt, config, network: config.get_flag(getattr(trt.BuilderFlag, name))
 
 
-# For each flag: a value, trtexec's spelling of it, and whether a builder config and a layer have it.
+# For each flag: a value, trtexec's spelling of it, and whether a builder config and a network have it.
 ROWS = {
     "fp16": (True, "--fp16", is_set("FP16")),
     "bf16": (True, "--bf16", is_set("BF16")),
     "int8": (True, "--int8", is_set("INT8")),
-    "tf32": (False, "--noTF32", lambda trt, config, layer: not config.get_flag(trt.BuilderFlag.TF32)),
-    "opt_level": (0, "--builderOptimizationLevel=0", lambda trt, config, layer: config.builder_optimization_level == 0),
+    "fp8": (True, "--fp8", is_set("FP8")),
+    "strongly_typed": (
+        True,
+        "--stronglyTyped",
+        lambda trt, config, network: network.get_flag(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED),
+    ),
+    "tactic_shared_memory": (
+        "48K",
+        "--memPoolSize=tacticSharedMem:0.046875",
+        lambda trt, config, network: (
+            config.get_memory_pool_limit(trt.MemoryPoolType.TACTIC_SHARED_MEMORY) == 48 * 2**10
+        ),
+    ),
+    "input_types": (
+        "x:fp16",
+        "--inputIOFormats=fp16:chw",
+        lambda trt, _, network: network.get_input(0).dtype == trt.float16,
+    ),
+    "output_types": (
+        "y:fp16",
+        "--outputIOFormats=fp16:chw",
+        lambda trt, _, network: network.get_output(0).dtype == trt.float16,
+    ),
+    "sparsity": (True, "--sparsity=enable", is_set("SPARSE_WEIGHTS")),
+    "tactic_sources": (
+        "-jit_convolutions",
+        "--tacticSources=-JIT_CONVOLUTIONS",
+        lambda trt, config, network: not config.get_tactic_sources() >> int(trt.TacticSource.JIT_CONVOLUTIONS) & 1,
+    ),
+    "timing_cache": ("t.cache", "--timingCacheFile=t.cache", None),  # Only a build shows it: see test_gpu_builds.py.
+    "use_gpu": (True, "--useGpu", lambda trt, config, network: config.num_compute_capabilities == 1),
+    "tf32": (False, "--noTF32", lambda trt, config, network: not config.get_flag(trt.BuilderFlag.TF32)),
+    "opt_level": (
+        0,
+        "--builderOptimizationLevel=0",
+        lambda trt, config, network: config.builder_optimization_level == 0,
+    ),
     "workspace": (
         "48M",
         "--memPoolSize=workspace:48",
-        lambda trt, config, layer: config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 48 * 2**20,
+        lambda trt, config, network: config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 48 * 2**20,
     ),
     "precision_constraints": ("obey", "--precisionConstraints=obey", is_set("OBEY_PRECISION_CONSTRAINTS")),
     "layer_precisions": (
         "y:fp16",
         "--layerPrecisions=y:fp16",
-        lambda trt, config, layer: layer.precision_is_set and layer.precision == trt.float16,
+        lambda trt, config, network: network[0].precision_is_set and network[0].precision == trt.float16,
     ),
     "layer_output_types": (
         "y:fp16",
         "--layerOutputTypes=y:fp16",
-        lambda trt, config, layer: layer.output_type_is_set(0),
+        lambda trt, config, network: network[0].output_type_is_set(0),
     ),
 }
 
@@ -63,12 +99,13 @@ def check_read_back(kind, monkeypatch):
     runtime, trt = kind(**runner.describe()), runner.trt
 
     def read(config, name):
-        network = runner.builder.create_network(int(trt.__version__.startswith("8.")))
+        told = runtime.worker_config(config, {})
+        network = trt_setup.create_network(trt, runner.builder, told)
         assert trt.OnnxParser(network, runner.logger).parse(parse(MODEL).SerializeToString())
-        made = runner._config({"config": runtime.worker_config(config, {}), "cached": False}, network)
-        return ROWS[name][2](trt, made, next(layer for layer in network if layer.name == "y"))
+        return ROWS[name][2](trt, runner._config({"config": told}, network), network)
 
-    present = {name for name in ROWS if runtime.supported(config_with(name)) != BuildConfig()}
+    present = {name for name in ROWS if runtime.supported(config_with(name)) != BuildConfig()} - {"timing_cache"}
+    present -= set() if runtime.weakly_typed else {"strongly_typed"}
     assert {name: (read(BuildConfig(), name), read(config_with(name), name)) for name in present} == dict.fromkeys(
         present, (False, True)
     )
@@ -76,13 +113,14 @@ def check_read_back(kind, monkeypatch):
 
 
 def test_each_flag_is_read_back_from_tensorrt_rtx(rtx, monkeypatch):
-    assert check_read_back(TensorRTRTX, monkeypatch) == ROWS.keys() - WEAK
+    assert check_read_back(TensorRTRTX, monkeypatch) == ROWS.keys() - WEAK - {"timing_cache", "strongly_typed"}
 
 
 @pytest.mark.gpu
 def test_each_flag_is_read_back_from_tensorrt(monkeypatch):
+    not_in_all = {"bf16", "fp8", "strongly_typed", "tactic_shared_memory", "timing_cache", "use_gpu"}
     weak = hasattr(pytest.importorskip("tensorrt").BuilderFlag, "FP16")
-    assert check_read_back(TensorRT, monkeypatch) >= ROWS.keys() - ({"bf16"} if weak else WEAK)
+    assert check_read_back(TensorRT, monkeypatch) >= ROWS.keys() - not_in_all - (set() if weak else WEAK)
 
 
 def test_every_flag_has_a_row_here():
@@ -139,14 +177,22 @@ def test_options_keep_their_fields():
     ],
 )
 def test_the_provider_is_given_its_options(monkeypatch, tmp_path, kind, options):
-    session = Mock(return_value=Mock(get_providers=lambda: [kind.provider]))
+    (tmp_path / "profile").write_text("[]")
+    session = Mock(return_value=Mock(get_providers=lambda: [kind.provider], end_profiling=lambda: tmp_path / "profile"))
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [kind.provider])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
     onnx.save(parse(MODEL), tmp_path / "model.onnx")
     config = BuildConfig(fp16=True, int8=True, tf32=False, opt_level=1, workspace=2**30)
     told = json.loads(json.dumps(kind("1.0").worker_config(config, {"x": ((1, 8), (2, 8), (4, 8))})))
-    job = {"model": str(tmp_path / "model.onnx"), "config": told, "results": "", "run": False, "keep": False}
+    job = {
+        "model": str(tmp_path / "model.onnx"),
+        "config": told,
+        "results": "",
+        "run": True,
+        "keep": False,
+        "cached": False,
+    }
     with OrtRunner(kind.provider, [], has_gpu=True).prepare(job, {"x": (normal(2, 8), "float32")}, lambda stage: None):
         _, session_options, providers = session.call_args.args
     assert providers == [(kind.provider, options)]

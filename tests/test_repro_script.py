@@ -113,9 +113,8 @@ def test_no_tf32_reaches_the_tensorrt_provider(tmp_path):
 
 @pytest.mark.parametrize("code", ["print('OK: the fault is gone')", "raise KeyError"])
 def test_a_script_that_does_not_show_the_fault_is_not_verified(run, monkeypatch, tmp_path, code):
-    (tmp_path / "broken.py").write_text(code)
-    for module in (script, commands):
-        monkeypatch.setattr(module, "SOURCE", tmp_path / "broken.py")
+    for module in (script, commands.script):
+        monkeypatch.setattr(module, "source", lambda module: code.encode())
     (finding,) = run(chain(3), None, [at_neg("zero")]).findings
     assert (finding.verified, "repro.py did not show the fault" in finding.notes[-1]) == (False, True)
 

@@ -11,10 +11,12 @@ from ..config.spellings import provider_options
 from .runtime import BOUNDS, Bounds, Runtime
 
 _GPU_BUILD = "pip uninstall onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED")
 
 
 class OnnxRuntime(Runtime):
     provider: ClassVar[str]
+    polygraphy_providers: ClassVar[tuple[str, ...]]
     module = "onnxruntime"
     has_builder = False
 
@@ -33,8 +35,14 @@ class OnnxRuntime(Runtime):
     script_config = worker_config
 
     def polygraphy_line(self, config: BuildConfig, profile: Bounds, plugins: Sequence[str]) -> list[str]:
-        variables = [f"{name}={value}" for name, value in self.environment(config).items()]
-        return [*variables, "polygraphy", "run", "repro.onnx", "--onnxrt", "--providers", self.name.partition(":")[2]]
+        words = [f"{name}={value}" for name, value in self._variables(config, profile).items()]
+        words += ["polygraphy", "run", "repro.onnx", "--onnxrt", "--providers", *self.polygraphy_providers]
+        level = self.worker_config(config, profile)["graph_level"]
+        return words if level is None else [*words, "--graph-optimization-level", _LEVELS[level]]
+
+    def _variables(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
+        """Polygraphy passes no provider options, so they go through the environment."""
+        return {"NVIDIA_TF32_OVERRIDE": 0} if self.uses_tf32 and not config.tf32 else {}
 
     def _options(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
         return provider_options(config, self.provider)
@@ -43,6 +51,7 @@ class OnnxRuntime(Runtime):
 class OrtCpu(OnnxRuntime):
     name = title = "ort:cpu"
     provider = "CPUExecutionProvider"
+    polygraphy_providers = ("cpu",)
     install_hint = "Install it with `pip install onnxruntime`."
     uses_tf32 = has_bf16 = False
 
@@ -50,6 +59,7 @@ class OrtCpu(OnnxRuntime):
 class OrtCuda(OnnxRuntime):
     name = title = "ort:cuda"
     provider = "CUDAExecutionProvider"
+    polygraphy_providers = ("cuda",)
     install_hint = f"Install it with `{_GPU_BUILD}`."
 
     def _options(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
@@ -59,7 +69,8 @@ class OrtCuda(OnnxRuntime):
 class OrtTensorRT(OnnxRuntime):
     name = title = "ort:tensorrt"
     provider = "TensorrtExecutionProvider"
-    install_hint = f"Install it with `{_GPU_BUILD} tensorrt`."
+    polygraphy_providers = ("tensorrt", "cuda")
+    install_hint = f"Install it with `{_GPU_BUILD} 'tensorrt<11'`."
     has_builder = builds_on_first_run = True
 
     @classmethod
@@ -67,9 +78,16 @@ class OrtTensorRT(OnnxRuntime):
         """This provider has no TF32 option."""
         return {} if config.tf32 else {"NVIDIA_TF32_OVERRIDE": "0"}
 
+    def _variables(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
+        options = self._options(config, profile).items()
+        given = {f"ORT_TENSORRT_{name[4:].upper()}": 1 if value is True else value for name, value in options}
+        return super()._variables(config, profile) | given
+
     def _options(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
         options = super()._options(config, profile)
-        for index, bound in enumerate(BOUNDS if profile else ()):
+        # The provider cuts a name at its first colon, so no user can give it a profile for 'x:0'.
+        spellable = profile and not any(":" in name or "," in name for name in profile)
+        for index, bound in enumerate(BOUNDS if spellable else ()):
             shapes = (f"{name}:{'x'.join(map(str, bounds[index]))}" for name, bounds in profile.items())
             options[f"trt_profile_{bound}_shapes"] = ",".join(shapes)
         return options

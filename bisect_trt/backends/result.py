@@ -47,6 +47,8 @@ class Result:
     `variants` has each distinct result of a few runs, with its count. After a failure to parse or build, `shapes`
     has the shapes that the backend inferred, and `node` the position in the file of the node that it rejected.
     `layers` are the engine inspector's. The `latency` of a timed TensorRT engine leaves out the copies.
+    `shape_inputs` are the positions of the inputs that TensorRT took for shape tensors. `providers` has the name,
+    operator and execution provider of each node that ONNX Runtime ran. A run with a `message` proves no agreement.
     """
 
     status: str
@@ -62,6 +64,8 @@ class Result:
     latency: float | None = None
     engine_bytes: int | None = None
     layers: list[Any] = field(default_factory=list)
+    shape_inputs: list[int] = field(default_factory=list)
+    providers: list[tuple[str, str, str]] = field(default_factory=list)
 
     @property
     def outputs(self) -> Mapping[str, np.ndarray]:

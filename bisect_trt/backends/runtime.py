@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..config.build import FLAGS, BuildConfig, changed
 from ..config.flag import Flag
+from ..config.spellings import trtexec_flags
+from ..config.values import parse_types
 from ..core.errors import InputError
 
 Bounds = Mapping[str, Sequence[Sequence[int]]]
@@ -21,7 +22,8 @@ class Runtime(abc.ABC):
     """The class says what holds for every version, and an instance what a worker found in its interpreter.
 
     `has_builder` is for backends on which TensorRT's builder makes an engine, and `is_tensorrt` for those that are
-    TensorRT itself, which take engine files and trtexec's flags. `members` lists the names in its API.
+    TensorRT itself, which take engine files and trtexec's flags. `members` lists the names in its API,
+    `tactic_sources` says which are on by default, and `dynamic_plugins` numbers the libraries that export creators.
     """
 
     name: ClassVar[str]
@@ -38,6 +40,8 @@ class Runtime(abc.ABC):
     can_run: bool = True
     members: Sequence[str] = ()
     narrows_int64: bool = False
+    tactic_sources: dict[str, bool] = field(default_factory=dict)
+    dynamic_plugins: Sequence[int] = ()
     machine: dict[str, str] = field(default_factory=dict)
     packages: dict[str, str] = field(default_factory=dict)
 
@@ -72,25 +76,58 @@ class Runtime(abc.ABC):
 
     @property
     def weakly_typed(self) -> bool:
-        """Whether flags set the precision. Otherwise the model's types do."""
+        """Whether flags can set the precision. Otherwise the model's types always do."""
         return self.has(FLAGS["fp16"])
+
+    def picks_types(self, config: BuildConfig) -> bool:
+        """Whether this build is weakly typed."""
+        return self.weakly_typed and not config.strongly_typed
 
     @property
     def has_bf16(self) -> bool:
         return not self.weakly_typed or self.has(FLAGS["bf16"])
 
-    def check(self, config: BuildConfig) -> None:
+    def check(self, config: BuildConfig) -> list[str]:
+        """Refuse an engine that cannot be built as it is asked for. Return the flags that mean nothing here."""
         if config.bf16 and not self.has_bf16:
             raise InputError(f"{self.label} cannot compute in bf16. Drop --bf16, or use TensorRT 10 or later.")
+        if config.use_gpu and not self.can_run:
+            raise InputError("--use-gpu builds for this machine's GPU, and none was found. Drop that flag.")
+        # Where the model's types rule, these have either been written into the graph, or follow from it.
+        met = {"tf32", "opt_level"}
+        if not self.picks_types(config):
+            met |= {"fp16", "bf16", "int8", "fp8", "precision_constraints"}
+            met |= {"layer_precisions", "layer_output_types"} if self.converts(config) else set()
+        met |= set() if self.weakly_typed else {"strongly_typed"}
+        honoured = self.supported(config)
+        met |= {name for name, _, _ in changed(honoured)}
+        lacking = [row.ours for name, row, _ in changed(config) if name not in met]
+        # No engine changes for want of a cache, or of a tactic source that its version has dropped.
+        needed = [flag for flag in lacking if flag not in ("--timing-cache", "--tactic-sources")]
+        if needed and self.has_builder:
+            how = "" if self.picks_types(config) or not self.weakly_typed else " with --strongly-typed"
+            raise InputError(
+                f"{self.label} cannot build with {', '.join(needed)}{how}. Drop that, or use another backend."
+            )
+        named = {kind for _, row, value in changed(honoured) if row.parse is parse_types for kind in value.values()}
+        for kind in ("fp16", "bf16"):
+            if kind in named and not getattr(config, kind):
+                raise InputError(f"TensorRT takes {kind} layers, inputs and outputs only with --{kind}. Add that flag.")
+        return lacking
 
     def converts(self, config: BuildConfig) -> bool:
         """Whether --fp16 or --bf16 has to be done by converting the graph, for lack of a builder flag."""
-        return (config.fp16 or config.bf16) and not self.weakly_typed
+        return (config.fp16 or config.bf16) and not self.picks_types(config)
 
     def after_conversion(self, config: BuildConfig) -> BuildConfig:
         """What is left of a config once the graph's types carry its precision."""
-        typed: dict[str, Any] = dict.fromkeys(("precision_constraints", "layer_precisions", "layer_output_types"))
-        return dataclasses.replace(config, fp16=False, bf16=False, **typed) if self.converts(config) else config
+        if self.converts(config) or (self.is_tensorrt and not self.picks_types(config)):
+            return BuildConfig(**{name: value for name, row, value in changed(config) if not row.weak})
+        return config
 
     def supported(self, config: BuildConfig) -> BuildConfig:
-        return BuildConfig(**{name: value for name, row, value in changed(config) if self.has(row, value)})
+        rows = [item for item in changed(config) if self.picks_types(config) or not item[1].weak]
+        return BuildConfig(**{name: value for name, row, value in rows if self.has(row, value)})
+
+    def trtexec_flags(self, config: BuildConfig, plugins: Sequence[str]) -> list[str]:
+        return [*trtexec_flags(config), *(f"--staticPlugins={plugin}" for plugin in plugins)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,14 +13,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..core.clock import Clock
+from .repro import source
 from .result import ScriptResult
 
-SOURCE = Path(__file__).with_name("repro.py")
 _MOST_LOG_BYTES = 2**24
 
 
 class Script:
-    """Every zip has the same repro.py, so it can load the runtime, which takes TensorRT seconds, before there is one.
+    """A runtime's zips all have one repro.py, so it can load the runtime, which takes seconds, before there is a zip.
 
     The zip is then unpacked around it.
     """
@@ -30,7 +29,7 @@ class Script:
         self._folder = folder
         self._clock = clock
         folder.mkdir()
-        shutil.copyfile(SOURCE, folder / "repro.py")
+        (folder / "repro.py").write_bytes(source(module))
         with (folder / "stdout").open("wb") as out, (folder / "stderr").open("wb") as err:
             # Its own session keeps Ctrl-C from it, and lets us end whatever it starts.
             self._process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""TensorRT and TensorRT-RTX. Versions 8 and 10 are weakly typed; 11 and RTX are strongly typed."""
+"""TensorRT and TensorRT-RTX. Version 8 is weakly typed, 10 is so by default, and 11 and RTX are strongly typed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from ..config.build import BuildConfig
 from ..config.flag import Flag
-from ..config.spellings import builder_member, builder_settings, create_config_keywords, polygraphy_flags
+from ..config.spellings import builder_member, builder_settings, create_config_keywords, polygraphy_flags, trtexec_flags
 from .runtime import BOUNDS, Bounds, Runtime
 
 # The classes of TensorRT's API that the table of flags refers to, and their sections in repro.json.
@@ -17,6 +17,8 @@ _SECTIONS = {
     "IBuilderConfig": "builder_settings",
     "MemoryPoolType": "memory_pools",
     "ILayer": "layers",
+    "INetworkDefinition": "io_types",
+    "NetworkDefinitionCreationFlag": "network_flags",
 }
 
 
@@ -30,25 +32,40 @@ class TensorRT(Runtime):
         return {"modules": [cls.module], "classes": list(_SECTIONS)}
 
     def has(self, flag: Flag, value: object = True) -> bool:
-        return builder_member(flag, value) in self.members and (self.weakly_typed or "ILayer" not in flag.builder)
+        return builder_member(flag, value) in self.members and (self.weakly_typed or not flag.weak)
 
     @property
     def weakly_typed(self) -> bool:
         return "BuilderFlag.FP16" in self.members
 
+    def supported(self, config: BuildConfig) -> BuildConfig:
+        config = super().supported(config)
+        sources = dict(config.tactic_sources or {}).items()  # type: ignore[arg-type]
+        known = {name: on for name, on in sources if name in self.tactic_sources}
+        return dataclasses.replace(config, tactic_sources=known or None)
+
     def worker_config(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
-        layers = self.script_config(config, profile)["layers"]
-        return {"create_config": create_config_keywords(self.supported(config)), "layers": layers}
+        return {"create_config": create_config_keywords(self.supported(config)), **self.script_config(config, profile)}
 
     def script_config(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
         sections: dict[str, Any] = {section: {} for section in _SECTIONS.values()}
-        for member, value in builder_settings(self.supported(config)).items():
+        # Said outright, so that repro.py builds the same on a version whose default is weak typing.
+        typed = dataclasses.replace(config, strongly_typed=not self.picks_types(config))
+        for member, value in builder_settings(self.supported(typed)).items():
             owner, _, name = member.partition(".")
             sections[_SECTIONS[owner]][name] = value
         return sections
 
+    def trtexec_flags(self, config: BuildConfig, plugins: Sequence[str]) -> list[str]:
+        kinds = ("dynamic" if index in self.dynamic_plugins else "static" for index in range(len(plugins)))
+        loads = (f"--{kind}Plugins={plugin}" for kind, plugin in zip(kinds, plugins, strict=True))
+        return [*trtexec_flags(self.supported(config)), *loads]
+
     def polygraphy_line(self, config: BuildConfig, profile: Bounds, plugins: Sequence[str]) -> list[str]:
-        words = ["polygraphy", "run", "repro.onnx", "--trt", *polygraphy_flags(self.supported(config))]
+        config = self.supported(config)
+        if isinstance(config.tactic_sources, dict):  # Polygraphy takes the whole list, and not the changes.
+            config = dataclasses.replace(config, tactic_sources=self.tactic_sources | config.tactic_sources)
+        words = ["polygraphy", "run", "repro.onnx", "--trt", *polygraphy_flags(config)]
         words += ["--plugins", *plugins] if plugins else []
         for index, bound in enumerate(BOUNDS if profile else ()):
             shapes = (f"{name}:[{','.join(map(str, bounds[index]))}]" for name, bounds in profile.items())
@@ -61,10 +78,18 @@ class TensorRTRTX(TensorRT):
     install_hint = "Install it with `pip install tensorrt-rtx polygraphy`."
     trtexec = "tensorrt_rtx"
 
+    def supported(self, config: BuildConfig) -> BuildConfig:
+        """A default engine does not run on Turing, and the timing cache is there only in name."""
+        turing = self.machine.get("compute_capability") == "7.5"
+        return super().supported(dataclasses.replace(config, use_gpu=config.use_gpu or turing, timing_cache=None))
+
+    def trtexec_flags(self, config: BuildConfig, plugins: Sequence[str]) -> list[str]:
+        return [*super().trtexec_flags(config, plugins), "--specializeStrategyDS=eager"]
+
     def polygraphy_line(self, config: BuildConfig, profile: Bounds, plugins: Sequence[str]) -> list[str]:
-        # Here Polygraphy has no --tf32, and leaves it on.
+        # Here Polygraphy ignores --tf32, and leaves it on.
         words = super().polygraphy_line(dataclasses.replace(config, tf32=False), profile, plugins)
-        return ["POLYGRAPHY_USE_TENSORRT_RTX=1", *words]
+        return ["POLYGRAPHY_USE_TENSORRT_RTX=1", *([] if config.tf32 else ["NVIDIA_TF32_OVERRIDE=0"]), *words]
 
 
 class AnyTensorRT(TensorRT):

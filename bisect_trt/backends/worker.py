@@ -20,6 +20,7 @@ from typing import Any
 from ..core.clock import Clock
 from ..core.errors import DISK_FULL, InputError, SetupError
 from ..core.text import printable, quoted
+from .child.process import crash_name
 from .child.wire import PREFIX
 from .result import NO_OUTPUT, Result, TensorFile
 from .runtime import Runtime
@@ -34,6 +35,7 @@ _MACHINE_FAULTS = re.compile(
     r"no kernel image is available|unsupported SM\b|no space left on device|insufficient workspace",
     re.IGNORECASE,
 )
+_GPU_LIMITS = re.compile(r"requires? hardware with \w+ support", re.IGNORECASE)
 
 
 class Worker:
@@ -58,6 +60,7 @@ class Worker:
         self._timeouts: Mapping[str, float] = {"start": _START_SECONDS}
         self._started: dict[str, Any] | None = None
         self._reply: dict[str, Any] | None = None
+        self._facts: dict[str, Any] = {}
         self._messages: queue.Queue[tuple[float, dict[str, Any] | None]] = queue.Queue()
         try:
             with log.open("ab") as stream:
@@ -112,7 +115,7 @@ class Worker:
         self.ready()
         self.stage, self._since, self._timeouts = "queued", time.monotonic(), timeouts
         self._log_start = self._log.stat().st_size
-        self._reply, self.reused, self.busy = None, False, True
+        self._reply, self._facts, self.reused, self.busy = None, {}, False, True
         self._send(job)
 
     def wait(self, enough: Callable[[], bool]) -> bool:
@@ -132,7 +135,8 @@ class Worker:
             if message is None:
                 self._reply = self._crash_reply()
             elif "stage" in message:
-                self.stage, self._since = message["stage"], arrived
+                self.stage, self._since = message.pop("stage"), arrived
+                self._facts |= message  # These outlive a crash.
                 self.reused |= self.stage == "reuse"
             else:
                 self._reply = message
@@ -141,9 +145,11 @@ class Worker:
     def collect(self) -> Result:
         self.wait(lambda: False)
         assert self._reply is not None
-        reply, self.busy = dict(self._reply), False
+        reply, self.busy = self._facts | self._reply, False
         if reply.pop("errno", None) in DISK_FULL:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._log.parent))
+        if reply["status"] == "timing_cache":
+            raise InputError(printable(reply["message"]))
         variants = [(TensorFile(variant["tensors"]), variant["count"]) for variant in reply.pop("variants", [])]
         result = Result(**reply, stage=self.stage, log=self._log_text(), variants=list(variants))
         if result.status in NO_OUTPUT:
@@ -165,22 +171,22 @@ class Worker:
     def _blame_machine(self, result: Result) -> None:
         last_words = result.log.strip().splitlines()[-3:] if result.status == "crash" else []
         for line in (*result.message.splitlines(), *last_words):
-            if _MACHINE_FAULTS.search(line):
-                result.status = "environment"
-                result.message = (
-                    f"The machine is at fault, not the model: {line.strip()}\n"
-                    "Free memory, raise --workspace, or run `bisect-trt doctor` to check the installation."
-                )
-                return
+            if _GPU_LIMITS.search(line):
+                advice = "Use a GPU that has this type, or a model and flags that do without it."
+            elif _MACHINE_FAULTS.search(line):
+                advice = "Free memory, raise --workspace, or run `bisect-trt doctor` to check the installation."
+            else:
+                continue
+            result.status = "environment"
+            result.message = f"The machine is at fault, not the model: {line.strip()}\n{advice}"
+            return
 
     def _crash_reply(self) -> dict[str, Any]:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         self.close()
         code = self._process.returncode
-        # A wrapper script that does not exec reports its child's signal as 128 plus the number.
-        number = -code if code < 0 else code - 128
-        name = signal.Signals(number).name if number in set(signal.Signals) else None
+        name = crash_name(code)
         if name == "SIGKILL":
             return {"status": "environment", "message": "The backend was killed, most likely for lack of memory."}
         how = f"died of {name}" if name else f"exited with status {code}"

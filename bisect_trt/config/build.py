@@ -1,30 +1,56 @@
 """BuildConfig, whose fields are the table of build flags. Options, the command line and repros all come from it."""
 
+# ruff: noqa: RUF009 - each call gives a dataclass field
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .flag import Flag, flag
-from .values import TYPE_NAMES, layer_types_text, one_of, parse_layer_types, parse_level, parse_size
+from . import dialects
+from .flag import Converted, Flag, Spelling, flag
+from .values import (
+    one_of,
+    parse_level,
+    parse_path,
+    parse_size,
+    parse_tactic_sources,
+    parse_types,
+    tactic_sources_text,
+    type_for,
+    types_text,
+)
 
 _TENSORRT, _CUDA = "TensorrtExecutionProvider", "CUDAExecutionProvider"
+Types = str | Mapping[str, str] | None
 
 
-def _precision(name: str, help: str) -> Any:
-    spelt = f"--{name}"
-    builder, option = f"BuilderFlag.{name.upper()}", {_TENSORRT: f"trt_{name}_enable"}
-    return flag(False, spelt, help, spelt, spelt, builder, create_config=name, providers=option)
+def _precision(name: str, help: str, in_provider: bool = True) -> Any:
+    spelt, options = f"--{name}", {_TENSORRT: f"trt_{name}_enable"} if in_provider else {}
+    return flag(False, spelt, help, spelt, spelt, f"BuilderFlag.{name.upper()}", name, options, weak=True)
 
 
-def _layer_types(ours: str, help: str, trtexec: str, polygraphy: str, builder: str) -> Any:
-    def spell(types: Mapping[str, str]) -> list[str]:
-        return [polygraphy, *(f"{name}:{TYPE_NAMES[kind]}" for name, kind in types.items())] if polygraphy else []
-
+def _types(ours: str, help: str, trtexec: Spelling, polygraphy: str, builder: str) -> Any:
+    spelling = polygraphy and Converted(f"{polygraphy} {{}}", dialects.write_types, dialects.read_types)
     return flag(
-        None, ours, help, trtexec, spell, builder, metavar="SPEC", parse=parse_layer_types, text=layer_types_text
+        None, ours, help, trtexec, spelling, builder, metavar="SPEC", parse=parse_types, text=types_text, weak=True
+    )
+
+
+def _pool(ours: str, help: str, trtexec: str, pool: str, providers: Mapping[str, str]) -> Any:
+    return flag(
+        None,
+        ours,
+        help,
+        trtexec=Converted(f"--memPoolSize={trtexec}:{{}}", dialects.write_mib, dialects.read_mib),
+        polygraphy=Converted(f"--pool-limit {pool.lower()}:{{}}", str, dialects.read_bytes),
+        builder=f"MemoryPoolType.{pool}",
+        create_config=lambda size: {"memory_pool_limits": {f"trt.MemoryPoolType.{pool}": size}},
+        providers=providers,
+        metavar="SIZE",
+        parse=parse_size,
     )
 
 
@@ -35,6 +61,15 @@ class BuildConfig:
     fp16: bool = _precision("fp16", "allow fp16")
     bf16: bool = _precision("bf16", "allow bf16")
     int8: bool = _precision("int8", "allow int8, for a model with Q/DQ nodes")
+    fp8: bool = _precision("fp8", "allow fp8, for a model with Q/DQ nodes", in_provider=False)
+    strongly_typed: bool = flag(
+        False,
+        "--strongly-typed",
+        "take every type from the model, as TensorRT 11 and TensorRT-RTX always do",
+        trtexec="--stronglyTyped",
+        polygraphy="--strongly-typed",
+        builder="NetworkDefinitionCreationFlag.STRONGLY_TYPED",
+    )
     tf32: bool = flag(
         True,
         "--no-tf32",
@@ -57,17 +92,19 @@ class BuildConfig:
         metavar="N",
         parse=parse_level,
     )
-    workspace: str | int | None = flag(
-        None,
+    workspace: str | int | None = _pool(
         "--workspace",
         "the builder's workspace limit, such as 2G",
-        trtexec=lambda size: [f"--memPoolSize=workspace:{size / 2**20:g}"],  # With no suffix, trtexec reads MiB.
-        polygraphy="--pool-limit workspace:{}",
-        builder="MemoryPoolType.WORKSPACE",
-        create_config=lambda size: {"memory_pool_limits": {"trt.MemoryPoolType.WORKSPACE": size}},
+        trtexec="workspace",
+        pool="WORKSPACE",
         providers={_TENSORRT: "trt_max_workspace_size"},
-        metavar="SIZE",
-        parse=parse_size,
+    )
+    tactic_shared_memory: str | int | None = _pool(
+        "--tactic-shared-memory",
+        "the shared memory that a kernel may use, such as 48K",
+        trtexec="tacticSharedMem",
+        pool="TACTIC_SHARED_MEMORY",
+        providers={},
     )
     precision_constraints: str | None = flag(
         None,
@@ -79,20 +116,75 @@ class BuildConfig:
         create_config="precision_constraints",
         metavar="prefer|obey",
         parse=one_of("prefer", "obey"),
+        weak=True,
     )
-    layer_precisions: str | Mapping[str, str] | None = _layer_types(
+    layer_precisions: Types = _types(
         "--layer-precisions",
-        "the types that layers compute in, as in conv1:fp32,conv2:fp16",
+        "the types that layers compute in, as in conv1:fp32,/head/*:fp32",
         trtexec="--layerPrecisions={}",
         polygraphy="--layer-precisions",
         builder="ILayer.precision",
     )
-    layer_output_types: str | Mapping[str, str] | None = _layer_types(
+    layer_output_types: Types = _types(
         "--layer-output-types",
         "the types of layers' outputs",
         trtexec="--layerOutputTypes={}",
         polygraphy="",
         builder="ILayer.set_output_type",
+    )
+    input_types: Types = _types(
+        "--input-types",
+        "the types of the engine's inputs, where they are not the model's, as in x:fp16",
+        trtexec=Converted("--inputIOFormats={}", dialects.write_formats, dialects.read_formats),
+        polygraphy="--tensor-dtypes",
+        builder="INetworkDefinition.get_input",
+    )
+    output_types: Types = _types(
+        "--output-types",
+        "the types of the engine's outputs",
+        trtexec=Converted("--outputIOFormats={}", dialects.write_formats, dialects.read_formats),
+        polygraphy="--tensor-dtypes",
+        builder="INetworkDefinition.get_output",
+    )
+    sparsity: bool = flag(
+        False,
+        "--sparsity",
+        "allow kernels for 2:4 sparse weights",
+        trtexec="--sparsity=enable",
+        polygraphy="--sparse-weights",
+        builder="BuilderFlag.SPARSE_WEIGHTS",
+        create_config="sparse_weights",
+        providers={_TENSORRT: "trt_sparsity_enable"},
+    )
+    tactic_sources: str | Mapping[str, bool] | None = flag(
+        None,
+        "--tactic-sources",
+        "changes to the default tactic sources, as in --tactic-sources=-CUDNN,+CUBLAS",
+        trtexec="--tacticSources={}",
+        polygraphy=Converted("--tactic-sources {}", dialects.write_sources, dialects.read_sources),
+        builder="IBuilderConfig.set_tactic_sources",
+        providers={_TENSORRT: "trt_tactic_sources"},
+        metavar="LIST",
+        parse=parse_tactic_sources,
+        text=tactic_sources_text,
+    )
+    timing_cache: str | os.PathLike[str] | None = flag(
+        None,
+        "--timing-cache",
+        "read kernel timings from this file, and add the new ones to it",
+        trtexec="--timingCacheFile={}",
+        polygraphy="--load-timing-cache {}",
+        builder="IBuilderConfig.set_timing_cache",
+        metavar="FILE",
+        parse=parse_path,
+    )
+    use_gpu: bool = flag(
+        False,
+        "--use-gpu",
+        "on TensorRT-RTX, build for this GPU alone",
+        trtexec="--useGpu",
+        polygraphy="--use-gpu",
+        builder="IBuilderConfig.set_compute_capability",
     )
 
 
@@ -118,10 +210,12 @@ def holding_in_fp32(config: BuildConfig, nodes: Iterable[str]) -> BuildConfig:
     return dataclasses.replace(
         config,
         precision_constraints="obey",
-        layer_precisions=parse_layer_types(config.layer_precisions) | held,
-        layer_output_types=parse_layer_types(config.layer_output_types) | held,
+        layer_precisions=parse_types(config.layer_precisions) | held,
+        layer_output_types=parse_types(config.layer_output_types) | held,
     )
 
 
-def held_in_fp32(config: BuildConfig) -> list[str]:
-    return [name for name, kind in parse_layer_types(config.layer_precisions).items() if kind == "fp32"]
+def held_in_fp32(config: BuildConfig, nodes: Iterable[str] = ()) -> list[str]:
+    """The layers that the config names as fp32, and those of `nodes` that its wildcards stand for."""
+    types = parse_types(config.layer_precisions)
+    return [name for name in (*types, *nodes) if type_for(name, types) == "fp32"] if types else []

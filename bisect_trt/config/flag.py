@@ -5,10 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-# A template, in which {} is the value and a space separates words, or a function from the value to the words.
-Spelling = str | Callable[[Any], list[str]]
+
+class Converted(NamedTuple):
+    """A template whose {} is not the text that our own flag takes. `read` turns it into what `Flag.parse` takes."""
+
+    template: str
+    write: Callable[[Any], str]
+    read: Callable[[str], Any]
+
+
+# A template such as "--memPoolSize=workspace:{}". It is empty where the tool has no such flag.
+Spelling = str | Converted
 
 
 @dataclass(frozen=True)
@@ -16,8 +25,10 @@ class Flag:
     """A runtime has the flag if it has the `builder` member, or if `providers` names its execution provider.
 
     `parse` turns what the user gave into the value, and gives a value back unchanged. A flag without it is a switch.
-    `create_config` is the keyword of Polygraphy's CreateConfig, or a function from the value to such keywords.
+    `create_config` is the keyword of Polygraphy's CreateConfig, or a function from the value to a keyword and its dict.
+    Rows without one are applied by backends/child/trt_setup.py.
     `builder` is the member of TensorRT's API that repro.py sets, with {} for the value in capitals.
+    A `weak` flag means something only where the builder picks the types.
     """
 
     ours: str
@@ -30,6 +41,7 @@ class Flag:
     metavar: str | None = None
     parse: Callable[[Any, str], Any] | None = None
     text: Callable[[Any], str] = str
+    weak: bool = False
 
 
 def flag(default: object, *row: Any, **columns: Any) -> Any:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .build import FLAGS, BuildConfig, changed
-from .flag import Flag, Spelling
+from .flag import Converted, Flag, Spelling
 
 
 def our_flags(config: BuildConfig) -> list[str]:
@@ -14,19 +15,50 @@ def our_flags(config: BuildConfig) -> list[str]:
 
 
 def trtexec_flags(config: BuildConfig) -> list[str]:
-    return [word for _, row, value in changed(config) for word in _words(row, row.trtexec, value)]
+    written = _written((row, row.trtexec, value) for _, row, value in changed(config))
+    return [f"{flag}={','.join(items)}" if items else flag for flag, items in written.items()]
 
 
 def polygraphy_flags(config: BuildConfig) -> list[str]:
-    return [word for row, value in _switched_on(config) for word in _words(row, row.polygraphy, value)]
+    written = _written((row, row.polygraphy, value) for row, value in _switched_on(config))
+    return [word for flag, items in written.items() for word in (flag, *items)]
+
+
+def read_flags(tool: str, given: Mapping[str, list[str]]) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """The fields that a tool's flags and their items stand for, and the flags and items that no row takes."""
+    fields: dict[str, Any] = {}
+    left = dict(given)
+    for name, row in FLAGS.items():
+        spelling = getattr(row, tool)
+        flag, prefix = flag_and_prefix(spelling)
+        items = [item for item in given.get(flag, ()) if item.startswith(prefix)]
+        if flag not in given or (prefix and not items):
+            continue
+        rest = [item for item in left.pop(flag, ()) if item not in items]
+        left |= {flag: rest} if rest else {}
+        text = ",".join(item.removeprefix(prefix) for item in items)
+        if row.parse:
+            fields[name] = row.parse(spelling.read(text) if isinstance(spelling, Converted) else text, flag)
+        else:
+            fields[name] = tool == "polygraphy" or not getattr(BuildConfig, name)
+    return fields, left
+
+
+def flag_and_prefix(spelling: Spelling) -> tuple[str, str]:
+    """For "--memPoolSize=workspace:{}", they are "--memPoolSize" and "workspace:"."""
+    template = spelling.template if isinstance(spelling, Converted) else spelling
+    flag, *rest = re.split("[= ]", template.removesuffix("{}"))
+    return flag, "".join(rest)
 
 
 def create_config_keywords(config: BuildConfig) -> dict[str, Any]:
     """For Polygraphy's CreateConfig. A string that starts with "trt." names a member of the TensorRT module."""
     keywords: dict[str, Any] = {}
     for row, value in _switched_on(config):
-        if row.create_config is not None:
-            keywords |= row.create_config(value) if callable(row.create_config) else {row.create_config: value}
+        if callable(row.create_config):
+            keywords |= {key: keywords.get(key, {}) | items for key, items in row.create_config(value).items()}
+        elif row.create_config:
+            keywords[row.create_config] = value
     return keywords
 
 
@@ -40,7 +72,8 @@ def builder_member(row: Flag, value: object) -> str:
 
 
 def provider_options(config: BuildConfig, provider: str) -> dict[str, Any]:
-    return {row.providers[provider]: value for _, row, value in changed(config) if provider in row.providers}
+    rows = [(row, value) for _, row, value in changed(config) if provider in row.providers]
+    return {row.providers[provider]: value if isinstance(value, int) else row.text(value) for row, value in rows}
 
 
 def _switched_on(config: BuildConfig) -> Iterator[tuple[Flag, Any]]:
@@ -51,5 +84,13 @@ def _switched_on(config: BuildConfig) -> Iterator[tuple[Flag, Any]]:
             yield row, value
 
 
-def _words(row: Flag, spelling: Spelling, value: object) -> list[str]:
-    return spelling(value) if callable(spelling) else [word.format(row.text(value)) for word in spelling.split()]
+def _written(rows: Iterable[tuple[Flag, Spelling, Any]]) -> dict[str, list[str]]:
+    """The items of each flag. Rows can share a flag, which the tools take only once."""
+    written: dict[str, list[str]] = {}
+    for row, spelling, value in rows:
+        flag, prefix = flag_and_prefix(spelling)
+        write = spelling.write if isinstance(spelling, Converted) else row.text
+        text = write(value) if row.parse else ""
+        if flag:
+            written.setdefault(flag, []).extend(filter(None, (prefix + text).split(",")))
+    return written

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,10 @@ from ..core.errors import InputError
 from ..core.text import listing, quoted
 
 # trtexec's names for types, and Polygraphy's.
-TYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int32": "int32", "int8": "int8"}
+TYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"} | {
+    name: name for name in ("fp8", "int8", "uint8", "int32", "int64", "bool")
+}
+TACTIC_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
 
 
 def parse_size(size: str | int, flag: str) -> int:
@@ -36,15 +40,45 @@ def one_of(*choices: str) -> Callable[[Any, str], str]:
     return parse
 
 
-def parse_layer_types(spec: str | Mapping[str, str] | None, flag: str = "") -> dict[str, str]:
-    """Read layers and their types, as in trtexec's `conv1:fp32,conv2:fp16`."""
-    if not isinstance(spec, str):
-        return dict(spec or {})
-    pairs = [item.strip().rpartition(":") for item in spec.split(",")]
-    if not all(name and kind in TYPE_NAMES for name, _, kind in pairs):
-        raise InputError(f"{flag} cannot be {quoted(spec)}. Write it as name:fp32,other:fp16.")
-    return {name.strip("'"): kind for name, _, kind in pairs}
+def parse_path(path: str | os.PathLike[str], flag: str) -> str:
+    return os.fsdecode(path)
 
 
-def layer_types_text(types: Mapping[str, str]) -> str:
+def parse_types(spec: str | Mapping[str, str] | None, flag: str = "") -> dict[str, str]:
+    """Read names and their types, as in trtexec's `conv1:fp32,conv2:fp16`. A layer's outputs may be `fp32+int32`."""
+    if isinstance(spec, str):
+        spec = dict(item.strip().replace("'", "").rpartition(":")[::2] for item in spec.split(","))
+    types = dict(spec or {})
+    if not all(name and set(kind.split("+")) <= TYPE_NAMES.keys() for name, kind in types.items()):
+        raise InputError(f"{flag} cannot be {quoted(types_text(types).strip(':'))}. Write it as name:fp32,other:fp16.")
+    return types
+
+
+def types_text(types: Mapping[str, str]) -> str:
     return ",".join(f"{name}:{kind}" for name, kind in types.items())
+
+
+def matches(pattern: str, name: str) -> bool:
+    """As in trtexec, the first * stands for any text."""
+    start, star, end = pattern.partition("*")
+    return name.startswith(start) and name[len(start) :].endswith(end) if star else name == pattern
+
+
+def type_for(name: str, types: Mapping[str, str]) -> str | None:
+    """The name's own entry, or else that of the longest pattern that matches it."""
+    if name in types:
+        return types[name]
+    return types.get(max((key for key in types if "*" in key and matches(key, name)), key=len, default=""))
+
+
+def parse_tactic_sources(spec: str | Mapping[str, bool], flag: str) -> dict[str, bool]:
+    """Read changes to the default sources, as in trtexec's `+CUBLAS,-CUDNN`."""
+    text = spec if isinstance(spec, str) else tactic_sources_text(spec)
+    items = text.upper().replace("CUBLASLT", "CUBLAS_LT").replace(" ", "").split(",")
+    if not all(item[1:] in TACTIC_SOURCES and item[0] in "+-" for item in items):
+        raise InputError(f"{flag} cannot be {quoted(text)}. Put + or - before any of {listing(TACTIC_SOURCES)}.")
+    return {item[1:]: item[0] == "+" for item in items}
+
+
+def tactic_sources_text(sources: Mapping[str, bool]) -> str:
+    return ",".join("-+"[on] + name for name, on in sources.items())

@@ -86,6 +86,7 @@ class Row:
 
     `local` and `accumulated` are relative L2 errors, infinite when shapes or NaN patterns differ. `zeros` and
     `nonfinite` are shares of the backend's elements. All four are None for a node that was not compared.
+    `provider` is where ONNX Runtime ran the node, on the backend ort:tensorrt.
     """
 
     name: str
@@ -103,6 +104,7 @@ class Row:
     attributes: dict[str, str] = field(default_factory=dict)
     source: str = ""
     detail: dict[str, Any] = field(default_factory=dict)
+    provider: str = ""
 
 
 @dataclass

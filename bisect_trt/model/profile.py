@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..config.values import matches
 from ..core.errors import InputError
 from ..core.text import listing, quoted, shape_text
 from .case import Profile, Shape
+from .graph import Graph
 from .spec import TensorSpec
 
 FLAGS = ("--min-shapes", "--opt-shapes", "--max-shapes")
@@ -27,9 +29,11 @@ def parse_shapes(text: str | None, flag: str, specs: Sequence[TensorSpec]) -> di
         name = match["quoted"] or match["plain"]
         if name not in names and f"{name}:0" in names:
             name += ":0"
-        if name not in names:
+        named = [name] if name in names else [other for other in names if matches(name, other)]
+        if not named:
             raise InputError(f"{flag} names {quoted(name)}, which is no input. The inputs are {listing(names)}.")
-        shapes[name] = () if match["shape"] == "scalar" else tuple(map(int, match["shape"].split("x")))
+        shape = () if match["shape"] == "scalar" else tuple(map(int, match["shape"].split("x")))
+        shapes = shapes | {name: shape} if name in names else dict.fromkeys(named, shape) | shapes
         position = match.end()
     return shapes
 
@@ -74,3 +78,9 @@ def make_profile(
         if spec.dynamic or values:
             profile[spec.name] = (low, best, high)
     return profile
+
+
+def full_profile(graph: Graph, profile: Profile, feeds: Mapping[str, np.ndarray]) -> Profile:
+    """With bounds for every dynamic input. Those that had none are fixed to their data's shape."""
+    dynamic = [spec.name for spec in map(TensorSpec.of, graph.inputs) if spec.dynamic]
+    return {name: (feeds[name].shape,) * 3 for name in dynamic} | profile

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import shutil
 import sys
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from ..config.build import BuildConfig
 from ..core.results import Finding
 from ..core.text import printable, size_text
 from ..data import write_npz
+from ..model.build_config import with_tensors
 from ..model.case import Case
 from ..model.graph import Graph
 from ..model.rename import renamed
@@ -36,6 +38,7 @@ Item = TypeVar("Item")
 GITHUB_ZIP_LIMIT = 25 * 10**6
 _LOG_TAIL_LINES = 30
 _FEWEST_TRIES = 3
+_TIMING_CACHE = "timing.cache"
 # Such names are safe as keys in an npz, which is a zip, and in the arguments of trtexec and Polygraphy.
 _PLAIN_NAME = re.compile(r"(?!.*\.\.)[\w/][\w./:-]{0,200}", re.ASCII)
 
@@ -59,7 +62,7 @@ class Evidence:
 
 
 class Bundle:
-    """`case` and `plugins` have the names that the written files use. `private` paths stay out of an anonymous zip."""
+    """`case`, `config` and `plugins` have the written files' names. `private` paths stay out of an anonymous zip."""
 
     def __init__(
         self,
@@ -96,7 +99,15 @@ class Bundle:
             actual=rekeyed(probe.actual),
             judgements=rekeyed(probe.judgements),
         )
-        config, tries = runtime.after_conversion(config), max(evidence.shared.tries, _FEWEST_TRIES)
+        self.config = evidence.anonymous.config if evidence.anonymous else config
+        config = with_tensors(
+            runtime.after_conversion(self.config), probe.case.graph, lambda name: changes.get(name, name)
+        )
+        # The cache fixes the choice of kernels, so the zip gets a copy.
+        cache = runtime.supported(config).timing_cache
+        self._timing_cache = cache if cache and Path(cache).is_file() else None
+        config = dataclasses.replace(config, timing_cache=self._timing_cache and _TIMING_CACHE)
+        tries = max(evidence.shared.tries, _FEWEST_TRIES)
         self._repro = Repro(written, rekeyed(evidence.expected), runtime, config, self.plugins, tries, timeouts)
 
     def write_repro(self, graph: Graph) -> Path:
@@ -107,6 +118,8 @@ class Bundle:
             names = json.dumps(self._evidence.anonymous.names, indent=2)
             folder.with_name(f"{folder.name}-names.json").write_text(names + "\n")
         save_model(graph, folder / "repro.onnx")
+        if self._timing_cache:
+            shutil.copyfile(self._timing_cache, folder / _TIMING_CACHE)
         for name, arrays in (("inputs", self.case.feeds), ("expected", repro.expected), ("actual", repro.probe.actual)):
             if arrays or name == "inputs":
                 write_npz(folder / f"{name}.npz", arrays)

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import io
 import json
-import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 
+from ..backends import repro as script
 from ..backends.runtime import BOUNDS, Runtime
-from ..backends.script import SOURCE
-from ..config.build import BuildConfig
+from ..config import shell
+from ..config.build import BuildConfig, Types
 from ..config.spellings import trtexec_flags
+from ..config.values import parse_types
 from ..core.text import shape_text
-from ..model.case import Shape
+from ..model.build_config import FLOAT_TYPES, io_type, spelt_out
+from ..model.case import Profile
+from ..model.profile import full_profile
 from ..model.spec import TensorSpec
 from ..probe.checker import Probe
 
 _START_SECONDS = 300
-_TRTEXEC_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,12 @@ class Repro:
         return {name: (float(found.atol), float(found.rtol)) for name, found in self.probe.judgements.items()}
 
     @property
-    def profile(self) -> dict[str, tuple[Shape, Shape, Shape]]:
+    def profile(self) -> Profile:
+        """The other tools need the values of shape tensors too."""
         case = self.probe.case
-        dynamic = [spec.name for spec in map(TensorSpec.of, case.graph.inputs) if spec.dynamic]
-        return {name: (case.feeds[name].shape,) * 3 for name in dynamic} | case.profile
+        names = [case.graph.inputs[index].name for index in self.probe.result.shape_inputs]
+        values = {name: (tuple(map(int, case.feeds[name].reshape(-1))),) * 3 for name in names}
+        return full_profile(case.graph, values | case.profile, case.feeds)
 
 
 def write_script(repro: Repro, folder: Path) -> None:
@@ -59,7 +65,7 @@ def write_script(repro: Repro, folder: Path) -> None:
         "failure": _recorded(probe),
         "module": runtime.module,
         "environment": runtime.environment(repro.config),
-        **runtime.script_config(repro.config, probe.case.profile),
+        **runtime.script_config(repro.config, probe.case.profile and repro.profile),
         "profile": probe.case.profile,
         "plugins": repro.plugins,
         "run": repro.runs,
@@ -73,7 +79,7 @@ def write_script(repro: Repro, folder: Path) -> None:
         "timeouts": {"start": _START_SECONDS, **repro.timeouts},
     }
     (folder / "repro.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    (folder / "repro.py").write_bytes(SOURCE.read_bytes())
+    (folder / "repro.py").write_bytes(script.source(runtime.module))
 
 
 def _recorded(probe: Probe) -> dict[str, str] | None:
@@ -96,7 +102,9 @@ def _recorded(probe: Probe) -> dict[str, str] | None:
 def polygraphy_command(repro: Repro, folder: Path) -> str:
     """Write the JSON files that Polygraphy reads, and return its command."""
     feeds = repro.probe.case.feeds
-    words = repro.runtime.polygraphy_line(repro.config, repro.profile, repro.plugins)
+    config = spelt_out(repro.config, repro.probe.case.graph)  # Polygraphy has no wildcards for layers.
+    profile = repro.profile if repro.runtime.is_tensorrt or repro.probe.case.profile else {}
+    words = repro.runtime.polygraphy_line(config, profile, repro.plugins)
     if feeds:
         (folder / "inputs.json").write_text(json.dumps([{name: _encoded(array) for name, array in feeds.items()}]))
         words += ["--load-inputs", "inputs.json"]
@@ -107,33 +115,49 @@ def polygraphy_command(repro: Repro, folder: Path) -> str:
         words += ["--load-outputs", "expected.json"]
         for index, flag in enumerate(("--atol", "--rtol")):
             words += [flag, *(f"{name}:{limits[index]:g}" for name, limits in repro.tolerances.items())]
-    return shlex.join(words)
+    return shell.join(words)
 
 
 def trtexec_command(repro: Repro, folder: Path) -> str:
     """Write the raw files that trtexec reads, in the types that the engine binds, and return its command."""
-    runtime, feeds = repro.runtime, repro.probe.case.feeds
-    words = [runtime.trtexec, "--onnx=repro.onnx"]
-    words += trtexec_flags(repro.config) + [f"--staticPlugins={plugin}" for plugin in repro.plugins]
+    runtime, case, feeds = repro.runtime, repro.probe.case, repro.probe.case.feeds
+    inputs = _bound_types(repro, case.graph.inputs, repro.config.input_types)
+    outputs = _bound_types(repro, case.graph.outputs, repro.config.output_types) if repro.config.output_types else {}
+    config = dataclasses.replace(repro.config, input_types=None, output_types=None)
+    words = [runtime.trtexec, "--onnx=repro.onnx", *runtime.trtexec_flags(config, repro.plugins)]
+    shape_inputs = {case.graph.inputs[index].name for index in repro.probe.result.shape_inputs}
     shapes = {f"--{bound}Shapes": {n: b[index] for n, b in repro.profile.items()} for index, bound in enumerate(BOUNDS)}
     shapes["--shapes"] = {
-        name: feeds[name].shape if feeds[name].ndim == len(bounds[0]) else tuple(feeds[name].reshape(-1).tolist())
+        name: tuple(map(int, feeds[name].reshape(-1)))
+        if name in shape_inputs or feeds[name].ndim != len(bounds[0])
+        else feeds[name].shape
         for name, bounds in repro.profile.items()
     }
     for flag, given in shapes.items():
         if given:
             words.append(f"{flag}={','.join(f'{_key(name)}:{shape_text(shape)}' for name, shape in given.items())}")
+    if not runtime.picks_types(config) or not (repro.config.input_types or {"fp16", "bf16"} & set(inputs.values())):
+        inputs = {}
+    words += trtexec_flags(BuildConfig(input_types=inputs or None, output_types=outputs or None))
     narrow = {"float64": "float32", **({"int64": "int32"} if runtime.narrows_int64 else {})}
-    arrays = {name: a.astype(narrow.get(a.dtype.name, a.dtype)) for name, a in feeds.items() if a.dtype != object}
-    types = [_TRTEXEC_TYPES.get(array.dtype.name, array.dtype.name) for array in arrays.values()]
-    if {"fp16", "bf16"} & set(types) and runtime.weakly_typed:
-        # For a weakly typed network, trtexec's inputs are fp32 unless it is told otherwise.
-        words.append(f"--inputIOFormats={','.join(f'{name}:chw' for name in types)}")
+    types = {name: FLOAT_TYPES.get(kind, kind) for name, kind in inputs.items()}
+    arrays = {
+        n: a.astype(types.get(n, narrow.get(a.dtype.name, a.dtype))) for n, a in feeds.items() if a.dtype != object
+    }
     for index, array in enumerate(arrays.values()):
         (folder / f"input-{index}.bin").write_bytes(array.tobytes())
     if arrays:
         words.append(f"--loadInputs={','.join(f'{_key(name)}:input-{i}.bin' for i, name in enumerate(arrays))}")
-    return shlex.join([*words, "--dumpOutput", "--verbose"])
+    return shell.join([*words, "--dumpOutput", "--verbose"])
+
+
+def _bound_types(repro: Repro, infos: Sequence[onnx.ValueInfoProto], given: Types) -> dict[str, str]:
+    """The type of each tensor, or none where trtexec 8 has no name for one. It then takes those of the model."""
+    types = {spec.name: parse_types(given).get(spec.name, io_type(spec)) for spec in map(TensorSpec.of, infos)}
+    if not repro.runtime.narrows_int64:
+        return types
+    types = {name: "int32" if kind == "int64" else kind for name, kind in types.items()}
+    return {} if {"bool", "uint8"} & set(types.values()) else types
 
 
 def _key(name: str) -> str:

@@ -12,7 +12,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ..config.build import BuildConfig
 from ..core.text import shape_text
+from ..model.build_config import spelt_out, with_tensors
 from ..model.case import Case
 from ..model.graph import Graph, nested_nodes
 from ..model.operators import is_setting
@@ -44,6 +46,7 @@ class Anonymous:
     fault: Fault
     names: dict[str, str]
     real: list[str]
+    config: BuildConfig
 
 
 def anonymize(fault: Fault, checker: Checker, search: bool) -> Anonymous:
@@ -56,9 +59,15 @@ def anonymize(fault: Fault, checker: Checker, search: bool) -> Anonymous:
     reducer.tries = fault.tries
     best: tuple[_Scrubber, Probe] | None = None
 
+    def renamed_config(scrubber: _Scrubber) -> BuildConfig:
+        config = spelt_out(checker.config, source.graph, lambda name: scrubber.names["n", name])
+        config = with_tensors(config, source.graph, lambda name: scrubber.names["t", name])
+        return dataclasses.replace(config, timing_cache=None)  # It tells of the whole model's layers.
+
     def survives(real: Collection[str], seed: int = 0) -> bool:
         nonlocal best
         scrubber = _Scrubber(source, real, seed)
+        reducer.checker = checker.with_config(renamed_config(scrubber))
         probe = reducer.failing(scrubber.case) if _runs(checker, scrubber.case) else None
         if probe is not None and probe.failure is not None and probe.failure.kind == target.kind:
             best = scrubber, probe
@@ -76,7 +85,8 @@ def anonymize(fault: Fault, checker: Checker, search: bool) -> Anonymous:
     renamed = dict(zip((node.position for node in source.graph.nodes), probe.case.graph.nodes, strict=True))
     cause, symptom = (node and renamed.get(node.position) for node in (fault.cause, fault.symptom))
     private = dataclasses.replace(fault, probe=probe, cut=probe.case, cause=cause, symptom=symptom, other_places=[])
-    return Anonymous(private, {new: old for (_, old), new in scrubber.names.items()}, scrubber.real)
+    originals = {new: old for (_, old), new in scrubber.names.items()}
+    return Anonymous(private, originals, scrubber.real, renamed_config(scrubber))
 
 
 def without_paths(text: str, known: Iterable[str]) -> str:

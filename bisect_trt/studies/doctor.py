@@ -83,6 +83,7 @@ def _try_backend(checkup: Checkup, name: str, backend: Prober) -> None:
     else:
         reason = " ".join(result.message.split())[:300] or "its result is wrong"
         state = f"fails on a tiny model: {reason}"
+        backend.warnings[result.message] = None  # For `conflicts`, which may know the cure.
         # onnxruntime-gpu always lists its TensorRT provider, though few of its users have the libraries for it.
         if runtime.is_tensorrt or not runtime.has_builder:
             checkup.problems.append(f"{runtime.label} fails on a tiny model. Reinstall it for this GPU and driver.")
@@ -111,6 +112,19 @@ def conflicts(machine: Mapping[str, str], packages: Mapping[str, str], warnings:
     version = next((found for name, found in packages.items() if re.fullmatch(r"tensorrt(-cu\d+)?", name)), None)
     if version and capability < _OLDEST_GPU.get(int(version.split(".")[0]), 0):
         yield f"TensorRT {version} does not support the {machine['gpu']}. Use an older TensorRT, or a newer GPU."
+    if version and "onnxruntime-gpu" in packages:
+        linked = 10 if tuple(map(int, packages["onnxruntime-gpu"].split(".")[:2])) >= (1, 18) else 8
+        if not version.startswith(f"{linked}."):
+            yield (
+                f"onnxruntime-gpu's TensorRT provider needs libnvinfer.so.{linked}, but TensorRT is {version}. "
+                f"For --backend ort:tensorrt, run `pip install 'tensorrt=={linked}.*'`. The other backends work."
+            )
+    said = "\n".join(warnings)
+    if "CUDAExecutionProvider did not load" in said:
+        yield "ONNX Runtime cannot find its CUDA and cuDNN libraries. Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+    if re.search("libcudart|CUDA runtime library", said):
+        wheel = "nvidia-cuda-runtime" + "-cu12" * (12 in majors)
+        yield f"No engine can run without the CUDA runtime library (libcudart). Run `pip install {wheel}`."
     if "tensorrt-rtx" in packages and (capability < 7.5 or capability in (9.0, 10.0)):
         yield f"TensorRT-RTX does not support the {machine['gpu']}. Use --backend tensorrt on this GPU."
     for warning in dict.fromkeys(warnings):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..backends.result import ScriptResult
+from ..config.build import BuildConfig
 from ..core.errors import BisectError
 from ..core.text import printable
 from ..data import load_inputs
+from ..model.build_config import has_narrow_floats
 from ..model.case import Case
+from ..model.graph import Graph
 from ..model.load import load_model
 from ..model.spec import TensorSpec
 from ..probe.checker import Checker
@@ -36,10 +40,10 @@ def retry(checker: Checker, other: Prober, python: str, fault: Fault, source: Ca
     graph = load_model(path)
     specs = [TensorSpec.of(info) for info in graph.inputs]
     feeds = load_inputs([folder / "inputs.npz"], specs)[0].arrays if specs else {}
-    config = checker.runtime.after_conversion(checker.config)
-    request = Request(graph, config, [feeds], source.profile, path, until="run" if failure.needs_run else "build")
+    until = "run" if failure.needs_run else "build"
     try:
-        label = other.runtime.label
+        label, config = other.runtime.label, _same_build(checker, other, graph)
+        request = Request(graph, config, [feeds], source.profile, path, until=until)  # type: ignore[arg-type]
         for _ in range(fault.tries):
             probe = checker.assess(source, other.run(request), judged=not failure.gave_no_output)
             if not probe.passed:
@@ -52,4 +56,15 @@ def retry(checker: Checker, other: Prober, python: str, fault: Fault, source: Ca
         result = f"not run: {probe.doubt or ('rounding hides the answer' if probe.judgements else 'there is no GPU')}"
     else:
         result = "passes" if failure.needs_run else "builds"
+        result += ", but as a graph converted to 16 bits, which is another build" * other.runtime.converts(config)
     return {"python": python, "runtime": label, "result": result}
+
+
+def _same_build(checker: Checker, other: Prober, graph: Graph) -> BuildConfig:
+    """Left to pick the types, another version could compute a 16-bit graph in fp32, and seem to have fixed it."""
+    config = checker.runtime.after_conversion(checker.config)
+    if not checker.runtime.picks_types(checker.config) and other.runtime.weakly_typed:
+        config = dataclasses.replace(config, strongly_typed=has_narrow_floats(graph))
+    config = dataclasses.replace(config, timing_cache=None)  # It holds for one version only.
+    other.runtime.check(config)
+    return config

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import platform
 import re
-import signal
 import sys
 from importlib import metadata
 
 _RELEVANT = re.compile(r"tensorrt|onnx|polygraphy|numpy$|nvidia-(cuda-runtime|cudnn|cublas)|cuda-toolkit")
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with_parent() -> None:
-    """Native code cannot be interrupted, so let the kernel end this process if its parent is killed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def describe_machine() -> dict[str, str]:
@@ -28,6 +21,15 @@ def describe_machine() -> dict[str, str]:
 def installed_packages() -> dict[str, str]:
     found = {re.sub(r"[_.]", "-", item.metadata["Name"] or "").lower(): item for item in metadata.distributions()}
     return {name: item.version for name, item in sorted(found.items()) if _RELEVANT.match(name)}
+
+
+def expose_cuda_runtime() -> None:
+    """Polygraphy searches this variable for the CUDA runtime, but not the folder where CUDA 13's wheel puts it."""
+    variable = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        files = metadata.files("nvidia-cuda-runtime") or ()
+        folders = {str(file.locate().parent) for file in files if re.match(r"libcudart\.so|cudart64_", file.name)}  # type: ignore[attr-defined]
+        os.environ[variable] = os.pathsep.join(filter(None, (os.environ.get(variable), *folders)))
 
 
 def cuda_driver() -> ctypes.CDLL | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
-import re
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from . import ort_setup
 from .wire import RAW_TYPES, Failed, Tensor
 
 _RAW = {"bfloat16": ("tensor(bfloat16)", 16), "float8_e4m3fn": ("tensor(float8e4m3fn)", 17)}
@@ -24,23 +25,26 @@ class OrtRunner:
         self.plugins = plugins
         self.on_gpu = provider != "CPUExecutionProvider"
         self.facts: dict[str, Any] = {}
-        self.kept: tuple[object, Any] | None = None
+        self.warnings: list[str] = []
+        self.timing_folder = ""
+        self.kept: tuple[object, Any, dict[str, Any]] | None = None
         if provider not in ort.get_available_providers():
             raise Failed("missing", f"This onnxruntime has no {provider}.")
-        if self.on_gpu:
-            if not has_gpu:
-                raise Failed("environment", f"{provider} needs an NVIDIA GPU, and none was found. Check nvidia-smi.")
-            getattr(ort, "preload_dlls", lambda: None)()
-        if provider == "TensorrtExecutionProvider":
-            with contextlib.suppress(ImportError):
-                import tensorrt  # noqa: F401 - loads the libraries of a pip-installed TensorRT for the provider
-        self._options(None)
+        if self.on_gpu and not has_gpu:
+            raise Failed("environment", f"{provider} needs an NVIDIA GPU, and none was found. Check nvidia-smi.")
+        ort_setup.load_libraries(ort, provider)
+        for library in plugins:
+            try:
+                ort_setup.session_options(ort, {"provider": (provider, {}), "graph_level": None}, [library])
+            except Exception as error:
+                raise Failed("plugin", f"The plugin library {library} cannot be loaded: {error}") from error
 
     def describe(self) -> dict[str, Any]:
         return {"version": ort.__version__}
 
     def take_warnings(self) -> list[str]:
-        return []
+        warnings, self.warnings = self.warnings, []
+        return warnings
 
     @contextlib.contextmanager
     def prepare(
@@ -49,20 +53,12 @@ class OrtRunner:
         key = job["model"], job["config"]
         if job["keep"] and self.kept and self.kept[0] == key:
             stage("reuse")
+            self.facts = self.kept[2]
             yield (lambda session=self.kept[1]: _run(session, feeds)) if job["run"] else None  # type: ignore[misc]
             return
         stage("build")
-        options = self._options(job["config"]["graph_level"])
-        options.log_severity_level = 3
-        options.enable_profiling = self.on_gpu and job["run"]
-        options.profile_file_prefix = job["results"]
-        try:
-            providers = [tuple(job["config"]["provider"])]
-            session = ort.InferenceSession(job["model"], options, providers, enable_fallback=0)
-        except Exception as error:
-            status = "parse_error" if "Load model from" in str(error) else "build_error"
-            raise Failed(status, re.sub(r"Load model from .*? failed:", "", str(error))) from error
-        session.disable_fallback()
+        self.facts = {}
+        session = self._session(job)
         if session.get_providers()[0] != self.provider:
             raise Failed(
                 "environment",
@@ -70,40 +66,53 @@ class OrtRunner:
                 "Run `bisect-trt doctor` to find the missing library.",
             )
         yield (lambda: _run(session, feeds)) if job["run"] else None
-        if options.enable_profiling:
-            self._refuse_fallback(Path(session.end_profiling()))
-        self.kept = (key, session) if job["keep"] else None
+        if self.on_gpu:
+            if not job["run"]:  # Only a run shows where the nodes went, and builds an engine for dynamic shapes.
+                _run(session, feeds)
+            self._note_providers(Path(session.end_profiling()), job["run"])
+        self.kept = (key, session, self.facts) if job["keep"] else None
 
-    def _options(self, level: int | None) -> Any:
-        options = ort.SessionOptions()
-        if level is not None:
-            options.graph_optimization_level = ort.GraphOptimizationLevel(level)
+    def _session(self, job: dict[str, Any]) -> Any:
+        config, (_, given) = job["config"], job["config"]["provider"]
+        if job["cached"] and self.provider == ort_setup.TENSORRT:
+            self.timing_folder = self.timing_folder or tempfile.mkdtemp()
+            cache = {"trt_timing_cache_enable": True, "trt_timing_cache_path": self.timing_folder}
+            config = config | {"provider": (self.provider, given | cache)}
+        options = ort_setup.session_options(ort, config, self.plugins)
         # The arena keeps its peak for the life of the session, and rounds it up to a power of two.
         options.enable_cpu_mem_arena = False
-        for library in self.plugins:
-            try:
-                options.register_custom_ops_library(library)
-            except Exception as error:
-                raise Failed("plugin", f"The plugin library {library} cannot be loaded: {error}") from error
-        return options
+        options.log_severity_level = 3
+        options.enable_profiling = self.on_gpu
+        options.profile_file_prefix = job["results"]
+        try:
+            return ort_setup.open_session(ort, job["model"], options, config, self.plugins, self.warnings.append)
+        except Exception as error:
+            raise Failed(*ort_setup.refusal(error, "build_error")) from error
 
-    def _refuse_fallback(self, profile: Path) -> None:
+    def _note_providers(self, profile: Path, judged: bool) -> None:
         """Providers leave shape arithmetic to the CPU by design. Anything larger that they leave was not tested."""
-        events = [event["args"] for event in json.loads(profile.read_text()) if "provider" in event.get("args", {})]
+        events = [event for event in json.loads(profile.read_bytes()) if "provider" in event.get("args", {})]
         profile.unlink()
-        elsewhere = [event for event in events if event["provider"] != self.provider]
+        nodes = {event["name"].removesuffix("_kernel_time"): event["args"] for event in events}
+        nodes = {name: node for name, node in nodes.items() if not node["op_name"].startswith("Memcpy")}
+        self.facts = {"providers": [(name, node["op_name"], node["provider"]) for name, node in nodes.items()]}
+        elsewhere = [node for node in nodes.values() if node["provider"] != self.provider]
+        unused = len(elsewhere) == len(nodes)
         left = {
-            f"{event['op_name']} on {event['provider']}"
-            for event in elsewhere
-            if not event["op_name"].startswith("Memcpy")
-            and (len(elsewhere) == len(events) or not all(map(_is_shape_like, event.get("output_type_shape", []))))
+            f"{node['op_name']} on {node['provider']}"
+            for node in elsewhere
+            if unused or not all(map(_is_shape_like, node.get("output_type_shape", [])))
         }
-        if left:
-            raise Failed(
-                "environment",
-                f"{self.provider} fell back, and ran {', '.join(sorted(left))}. Agreement would prove nothing. "
-                "Use --backend tensorrt to see what TensorRT says of those nodes.",
-            )
+        doubt = (
+            f"{self.provider} fell back, and ran {', '.join(sorted(left))}. "
+            f"{'Agreement' if judged else 'A build'} would prove nothing. "
+            "Use --backend tensorrt to see what TensorRT says of those nodes."
+        )
+        # The TensorRT provider splits most real models, so such a run is judged as it is.
+        if left and not (judged and self.provider == ort_setup.TENSORRT):
+            raise Failed("environment", doubt)
+        if left and unused:
+            self.facts["message"] = doubt
 
 
 def _is_shape_like(output: dict[str, list[int]]) -> bool:
@@ -122,7 +131,7 @@ def _run(session: Any, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
             return {name: (array, array.dtype.name) for name, array in zip(names, arrays, strict=False) if names}
         values = session.run_with_ort_values(names, {name: _ort_value(*tensor) for name, tensor in feeds.items()})
     except Exception as error:
-        raise Failed("run_error", str(error)) from error
+        raise Failed(*ort_setup.refusal(error, "run_error")) from error
     results = {}
     for output, value in zip(outputs, values, strict=True):
         if output.type in raw:

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from .machine import describe_machine, die_with_parent, installed_packages
+from .machine import describe_machine, installed_packages
+from .process import die_with_parent
 from .wire import PREFIX, Failed, Tensor, read_tensor, write_tensors
 
 _REPEAT_SECONDS = 1.0
@@ -75,7 +76,7 @@ def _load(start: dict[str, Any], has_gpu: bool) -> tuple[str, Any]:
 def _answer(runner: Any, job: dict[str, Any], send: Send) -> dict[str, Any]:
     try:
         feeds = {name: read_tensor(job["feeds"], name) for name in job["feeds"]["entries"]}
-        with runner.prepare(job, feeds, lambda stage: send(stage=stage)) as run:
+        with runner.prepare(job, feeds, lambda stage, **facts: send(stage=stage, **facts)) as run:
             reply: dict[str, Any] = {"status": "built"}
             if run is not None:
                 send(stage="run")

@@ -7,7 +7,6 @@ Polygraphy folds the parser's errors into one message and reads tensor names as 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import json
 import operator
@@ -22,6 +21,9 @@ from typing import Any
 
 import numpy as np
 
+from . import trt_setup
+from .machine import expose_cuda_runtime
+from .timing_cache import TimingCache
 from .wire import RAW_TYPES, Failed, Tensor
 
 _TYPE_NAMES = {
@@ -42,6 +44,7 @@ _NO_DRIVER_NOISE = re.compile(r"^.*catchCudaError.*$\n?", re.MULTILINE)
 class TrtRunner:
     def __init__(self, module: str, classes: list[str], plugins: list[str], has_gpu: bool) -> None:
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if module == "tensorrt_rtx" else "0"
+        expose_cuda_runtime()
         self.trt: Any = importlib.import_module(module)
         # Polygraphy imports PyTorch wherever it is installed, only to recognise its tensors. That takes seconds.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -52,7 +55,7 @@ class TrtRunner:
         self.classes = classes
         self.has_gpu = has_gpu
         self.logger = _make_logger(self.trt)
-        self.timing_cache: Any = None
+        self.timing_caches: dict[str | None, TimingCache] = {}
         self.facts: dict[str, Any] = {}
         self.kept: tuple[object, Any] | None = None
         if module == "tensorrt" and not has_gpu:
@@ -68,11 +71,13 @@ class TrtRunner:
             raise Failed("environment", f"{module} cannot start: {reason} Run `bisect-trt doctor`.") from error
         with contextlib.suppress(AttributeError):
             self.trt.init_libnvinfer_plugins(self.logger, "")
-        for library in plugins:
-            self._load_plugin(library)
+        self.dynamic_plugins = [index for index, library in enumerate(plugins) if self._load_plugin(library)]
 
     def describe(self) -> dict[str, Any]:
+        sources, default = self.trt.TacticSource.__members__, self.builder.create_builder_config().get_tactic_sources()
         return {
+            "tactic_sources": {name: bool(default >> int(source) & 1) for name, source in sources.items()},
+            "dynamic_plugins": self.dynamic_plugins,
             "version": self.trt.__version__,
             "can_run": self.has_gpu,
             "members": [f"{owner}.{name}" for owner in self.classes for name in dir(getattr(self.trt, owner))],
@@ -85,7 +90,7 @@ class TrtRunner:
 
     @contextlib.contextmanager
     def prepare(
-        self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[[str], None]
+        self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[..., None]
     ) -> Iterator[Callable[[], dict[str, Tensor]] | None]:
         self.logger.errors.clear()
         plan = Path(job["engine"]).read_bytes() if job["engine"] else self._build(job, feeds, stage)
@@ -104,7 +109,10 @@ class TrtRunner:
             described = engine.create_engine_inspector().get_engine_information(self.trt.LayerInformationFormat.JSON)
             self.facts["layers"] = json.loads(described, strict=False)["Layers"]
         inputs = self._engine_inputs(engine, feeds)
-        runner = self.polygraphy.TrtRunner(engine)
+        context = trt_setup.create_context(self.trt, engine)
+        if context is None:
+            raise Failed("run_error", self._errors("The engine gave no execution context."))
+        runner = self.polygraphy.TrtRunner(context)
         try:
             with self._as_run_error():
                 runner.activate()
@@ -129,37 +137,33 @@ class TrtRunner:
     def _denoised(self, message: str) -> str:
         return ((not self.has_gpu and _NO_DRIVER_NOISE.sub("", message)) or message).strip()
 
-    def _load_plugin(self, library: str) -> None:
+    def _load_plugin(self, library: str) -> bool:
         try:
-            handle = ctypes.CDLL(library, getattr(os, "RTLD_GLOBAL", 0))
+            return trt_setup.load_plugin(self.trt, library)
         except OSError as error:
-            raise Failed("plugin", f"The plugin library {library} cannot be loaded: {error}") from error
-        # Older libraries register their creators as they load. Newer ones export them for the registry to fetch.
-        if hasattr(handle, "getCreators") or hasattr(handle, "getPluginCreators"):
-            self.trt.get_plugin_registry().load_library(library)
+            raise Failed("plugin", f"The plugin library {library} cannot be loaded: {self._errors(error)}") from error
 
-    def _build(self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[[str], None]) -> Any:
+    def _build(self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[..., None]) -> Any:
         stage("parse")
-        flags = self.trt.NetworkDefinitionCreationFlag
-        explicit_batch = self.module == "tensorrt" and int(self.trt.__version__.split(".")[0]) < 10
-        creation = 1 << int(flags.EXPLICIT_BATCH) if explicit_batch else 0
-        network = self.builder.create_network(creation)
+        network = trt_setup.create_network(self.trt, self.builder, job["config"])
         parser = self.trt.OnnxParser(network, self.logger)
         try:
-            parsed = parser.parse_from_file(job["model"])
+            parsed = _parse(parser, Path(job["model"]))
         except Exception as error:
             raise Failed("parse_error", self._errors(error)) from error
         if not parsed:
             raise self._parse_failure(parser, network)
         if job["parse_only"]:
             return None
-        stage("build")
+        shape_inputs = [index for index in range(network.num_inputs) if network.get_input(index).is_shape_tensor]
+        stage("build", shape_inputs=shape_inputs)
         config = self._config(job, network)
         key = job["model"], job["config"], self._add_profile(config, network, job["profile"], feeds)
         if job["keep"] and self.kept and self.kept[0] == key:
             stage("reuse")
             return self.kept[1]
-        plan = self.builder.build_serialized_network(network, config)
+        with self._timing_cache(job, config):
+            plan = self.builder.build_serialized_network(network, config)
         if plan is None:
             raise Failed("build_error", self._errors("The builder gave no engine."), shapes=_shapes(network))
         self.kept = (key, plan) if job["keep"] else None
@@ -180,23 +184,17 @@ class TrtRunner:
         return Failed("parse_error", message, node=error.node(), node_name=name, shapes=_shapes(network))
 
     def _config(self, job: dict[str, Any], network: Any) -> Any:
-        layers = {setting: self._layer_types(types) for setting, types in job["config"]["layers"].items()}
-        if "precision" in layers:
-            self.polygraphy.SetLayerPrecisions((self.builder, network), layers["precision"])()
-        for layer in network if "set_output_type" in layers else ():
-            if layer.name in layers["set_output_type"]:
-                layer.set_output_type(0, layers["set_output_type"][layer.name])
         keywords = self._resolved(job["config"]["create_config"])
         config = self.polygraphy.CreateConfig(profiles=[], **keywords)(self.builder, network)
-        if job["cached"] and self.module == "tensorrt":
-            if self.timing_cache is None:
-                self.timing_cache = config.create_timing_cache(b"")
-            config.set_timing_cache(self.timing_cache, False)
+        trt_setup.configure(self.trt, network, config, job["config"])
         return config
 
-    def _layer_types(self, types: dict[str, str]) -> dict[str, Any]:
-        names = {"fp32": "FLOAT", "fp16": "HALF"}
-        return {layer: getattr(self.trt.DataType, names.get(kind, kind.upper())) for layer, kind in types.items()}
+    def _timing_cache(self, job: dict[str, Any], config: Any) -> contextlib.AbstractContextManager[None]:
+        """The user's file serves every build. Without one, only the builds of the search share their timings."""
+        path = job["config"]["builder_settings"].get("set_timing_cache")
+        if path is None and not (job["cached"] and self.module == "tensorrt"):
+            return contextlib.nullcontext()
+        return self.timing_caches.setdefault(path, TimingCache(path, job.get("saves_timings", True))).attached(config)
 
     def _resolved(self, value: Any) -> Any:
         """The value, with each string such as "trt.MemoryPoolType.WORKSPACE" replaced by what it names."""
@@ -262,6 +260,18 @@ class TrtRunner:
             size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
             outputs[name] = result.array.reshape(-1)[:size].view(dtype).reshape(shape), type_name
         return outputs
+
+
+def _parse(parser: Any, model: Path) -> bool:
+    """On Windows the parser can open only ASCII paths. It finds external data beside the path that it is told."""
+    if str(model).isascii():
+        return bool(parser.parse_from_file(str(model)))
+    previous = Path.cwd()
+    os.chdir(model.parent)
+    try:
+        return bool(parser.parse(Path(model.name).read_bytes(), "./model.onnx"))
+    finally:
+        os.chdir(previous)
 
 
 def _latency(runner: Any) -> float:
