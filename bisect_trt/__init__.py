@@ -1,6 +1,6 @@
 """Find the first node that TensorRT gets wrong in an ONNX model."""
 
-from .api import bisect
+from .api import bisect, precision
 from .core.errors import BisectError, InputError, SetupError
 from .core.results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
 from .core.version import VERSION as __version__
@@ -21,4 +21,5 @@ __all__ = [
     "__version__",
     "bisect",
     "load_report",
+    "precision",
 ]

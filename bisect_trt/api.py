@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from .core.errors import InputError, machine_errors
 from .core.results import Report
 from .core.text import quoted
-from .options import Options, PathLike, check_options
+from .options import BISECT_ONLY, Options, PathLike, check_options
 from .report.folder import claim_folder, release_folder
 from .supervisor import scratch_folder, supervise
-from .task import InterruptibleClock, Progress, Task
+from .task import Command, InterruptibleClock, Progress, Task
 
 if TYPE_CHECKING:
     from .data import Source
@@ -39,6 +39,21 @@ def bisect(
     return bisect_with(supervise, model, inputs, output, options, progress)
 
 
+def precision(
+    model: PathLike,
+    inputs: Source | Sequence[Source] | None = None,
+    output: PathLike | None = None,
+    options: Options | None = None,
+    progress: Callable[[str, int], None] | None = None,
+) -> Report:
+    """Hold `model`, in 16 bits or as it is quantised, to the budget in `options.accuracy` (by default l2=1e-2).
+
+    If it misses, the verdict is "fault", and `output` gets a model that meets the budget with the least in higher
+    precision. This needs no GPU. The arguments and errors are those of `bisect`.
+    """
+    return bisect_with(supervise, model, inputs, output, options, progress, "precision")
+
+
 def bisect_with(
     execute: Callable[[Task, Progress], Report],
     model: PathLike,
@@ -46,11 +61,13 @@ def bisect_with(
     output: PathLike | None = None,
     options: Options | None = None,
     progress: Progress | None = None,
+    command: Command = "bisect",
 ) -> Report:
     """`execute` is `supervise`, or `run.execute` to stay in this process."""
     clock = InterruptibleClock()
     options = options or Options()
     check_options(options)
+    _check_command(options, command)
     for path in (model, output or Path.cwd(), options.engine, *options.plugins):
         _require_utf8(path)
     sources = _plain_sources(inputs)
@@ -64,10 +81,19 @@ def bisect_with(
         try:
             with scratch_folder() as scratch:
                 _require_utf8(scratch)
-                task = Task(Path(model), sources, options, directory, made, scratch, clock)
+                task = Task(Path(model), sources, options, directory, made, scratch, clock, command)
                 return execute(task, progress or (lambda phase, builds: None))
         finally:
             release_folder(directory, made)
+
+
+def _check_command(options: Options, command: Command) -> None:
+    """Refuse the options that only the other command has."""
+    foreign = BISECT_ONLY if command == "precision" else ("float_model",)
+    for name in foreign:
+        if getattr(options, name) not in (None, False, (), []):
+            other = "bisect-trt MODEL" if command == "precision" else "bisect-trt precision MODEL"
+            raise InputError(f"--{name.replace('_', '-')} belongs to `{other}`. Run that, or drop the flag.")
 
 
 def _require_utf8(path: PathLike | None) -> None:

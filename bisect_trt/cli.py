@@ -9,28 +9,36 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TextIO
 
-from .api import bisect
+from .api import bisect_with
 from .backends import BACKENDS
 from .config.build import FLAGS
 from .core.errors import BisectError, SetupError, machine_errors
 from .core.results import Report
 from .core.text import printable
 from .core.version import VERSION
-from .options import Options
+from .options import BISECT_ONLY, Options
 from .report.folder import DEFAULT_NAME, load_report, report_json
 from .report.terminal import make_console, print_report, progress_line
-from .supervisor import STOP_SIGNALS
+from .supervisor import STOP_SIGNALS, supervise
+from .task import Command
 
 _DESCRIPTION = """Find the first node that TensorRT gets wrong in an ONNX model, say why,
 and write a small verified repro."""
 _EPILOG = """other commands:
-  bisect-trt view DIR    browse a saved report
-  bisect-trt doctor      check the installation
+  bisect-trt precision MODEL   repair what fp16, bf16 or INT8 loses
+  bisect-trt view DIR          browse a saved report
+  bisect-trt doctor            check the installation
 
 exit status: 0 the two agree, 1 a fault was found, 2 bad usage or input,
 3 nothing could be concluded"""
+
+_PRECISION = """Hold a model in fp16, bf16 or INT8 to an accuracy budget, and write one that meets it
+with the fewest nodes in higher precision. Needs no GPU, but proves the result on one."""
+_PRECISION_EPILOG = """exit status: 0 the model meets the budget, 1 it does not, 2 bad usage or input,
+3 that cannot be told"""
 
 
 class _Output:
@@ -74,17 +82,20 @@ def program() -> int:
     return _fail(f"Cannot write to standard output: {cause}. `bisect-trt view DIR` shows a saved report.", 3)
 
 
+_supervised = partial(bisect_with, supervise)
+
+
 def _bisect_then_ignore_ctrl_c(*arguments: Any) -> Report:
     """Only printing is left afterwards, and a late Ctrl-C must not replace the verdict's exit status."""
     try:
-        return bisect(*arguments)
+        return _supervised(*arguments)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def main(arguments: Sequence[str], search: Callable[..., Report] = bisect) -> int:
+def main(arguments: Sequence[str], search: Callable[..., Report] = _supervised) -> int:
     words = list(arguments)
-    commands = {"view": _view, "doctor": _doctor}
+    commands = {"view": _view, "doctor": _doctor, "precision": lambda rest: _bisect(rest, search, "precision")}
     try:
         with machine_errors():
             return commands[words[0]](words[1:]) if words and words[0] in commands else _bisect(words, search)
@@ -104,8 +115,8 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _bisect(words: list[str], search: Callable[..., Report]) -> int:
-    parser = _parser()
+def _bisect(words: list[str], search: Callable[..., Report], command: Command = "bisect") -> int:
+    parser = _parser(command)
     given, extra = parser.parse_known_args(words)
     if extra:
         hint = ". Put a glob in quotes, as in --input 'data/*.npy'" if all(map(os.path.exists, extra)) else ""
@@ -113,7 +124,7 @@ def _bisect(words: list[str], search: Callable[..., Report]) -> int:
     options = Options(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Options)})
     try:
         with progress_line(make_console(stderr=True)) as progress:
-            report = search(given.model, given.input, given.output, options, progress)
+            report = search(given.model, given.input, given.output, options, progress, command)
     except SetupError as error:
         if given.json and error.report:
             print(report_json(error.report))
@@ -149,12 +160,13 @@ def _doctor(words: list[str]) -> int:
     return 3 if checkup.problems else 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
+    precision = command == "precision"
     parser = argparse.ArgumentParser(
-        "bisect-trt",
-        usage="bisect-trt MODEL [--input DATA]... [-o DIR] [options]",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
+        "bisect-trt precision" if precision else "bisect-trt",
+        usage="%(prog)s MODEL [--input DATA]... [-o DIR] [options]",
+        description=_PRECISION if precision else _DESCRIPTION,
+        epilog=_PRECISION_EPILOG if precision else _EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -170,6 +182,14 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="DIR", help=f"a new or empty folder for the report (default: {DEFAULT_NAME})")
     add("--json", action="store_true", help="print report.json alone on standard output")
     add("--junit", metavar="FILE", help="also write JUnit XML, with a case for each sample and finding")
+    add(
+        "--accuracy",
+        metavar="METRIC=VALUE",
+        action="append",
+        default=[],
+        help="a budget, such as l2=1e-2, cosine=0.999, psnr=40 or top1=0.99" + " (default: l2=1e-2)" * precision,
+    )
+    add("--float-model", metavar="FILE", help="the original of a Q/DQ model, so that its weights count too")
     add("--version", action="version", version=f"bisect-trt {VERSION}")
 
     add = parser.add_argument_group("the two sides").add_argument
@@ -222,4 +242,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--observed", metavar="DATA", action="append", help="the outputs of your own program")
     add("--expected", metavar="DATA", action="append", help="the outputs of the training framework")
     add("--engine", metavar="FILE", help="your prebuilt engine; it is executable code, so only give one you trust")
+    # The other command's flags are still parsed, so that the refusal can say where they belong.
+    for action in parser._actions:
+        if action.dest in ((*BISECT_ONLY, "workaround") if precision else ("float_model",)):
+            action.help = argparse.SUPPRESS
     return parser

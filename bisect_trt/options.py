@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .data import Source
 
 PathLike = str | os.PathLike[str]
+BISECT_ONLY = ("sweep", "atol", "rtol", "anonymize", "retry_with", "observed", "expected", "engine")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ class Options(BuildConfig):
     data_loader_script: PathLike | None = None
     sweep: bool = False
     junit: PathLike | None = None
+    accuracy: Sequence[str] = ()
+    float_model: PathLike | None = None
 
 
 def check_options(options: Options) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from .core.clock import Clock
 from .options import Options
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .data import Source
 
 Progress = Callable[[str, int], None]
+Command = Literal["bisect", "precision"]
 
 
 class InterruptibleClock(Clock):
@@ -36,3 +37,4 @@ class Task:
     made_directory: bool
     scratch: Path
     clock: InterruptibleClock
+    command: Command = "bisect"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.errors import InputError
-from ..core.text import quoted
+from ..core.text import budget_text, quoted
 from .metrics import as_numbers, difference, magnitudes, norm, relative_error
 
 Outputs = Mapping[str, np.ndarray]
@@ -52,7 +52,7 @@ class Budget:
         return cls(limits or {"l2": 1e-2})
 
     def __str__(self) -> str:
-        return ", ".join(f"{metric}={limit:g}" for metric, limit in self.limits.items())
+        return budget_text(self.limits)
 
     def score(self, samples: Iterable[tuple[Outputs, Outputs]], give_up: float = math.inf) -> Scores:
         """The worst value of each metric and then of l2, over pairs of expected and actual outputs.
@@ -84,9 +84,14 @@ class Budget:
         return {metric: scores[metric] for metric in (*self.limits, "l2")}
 
 
-def scores_text(scores: Scores) -> str:
-    formats = {"l2": ".1e", "cosine": ".7g", "psnr": ".1f", "top1": ".4g"}
-    return ", ".join(f"{metric}={value:{formats[metric]}}" for metric, value in scores.items())
+def magnified(expected: Outputs, actual: Outputs, gain: float) -> Outputs:
+    """The actual outputs, with the error of each float one multiplied by `gain`."""
+    result = dict(actual)
+    for name, wanted in expected.items():
+        if gain != 1 and wanted.dtype.kind == "f" and name in actual and actual[name].shape == wanted.shape:
+            with np.errstate(all="ignore"):
+                result[name] = np.where(np.isfinite(wanted), wanted + gain * (actual[name] - wanted), actual[name])
+    return result
 
 
 def _spent(metric: str, value: float, limit: float) -> float:

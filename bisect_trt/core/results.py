@@ -11,6 +11,7 @@ SCHEMA_VERSION = 1
 Verdict = Literal["agree", "fault", "inconclusive"]
 Kind = Literal["mismatch", "zero", "nonfinite", "shape", "parse_error", "build_error", "run_error", "crash", "timeout"]
 Blame = Literal["backend", "overflow", "underflow"]
+Checked = Literal["run", "build", "simulation"]
 Status = Literal["cause", "symptom", "involved", "suspect", "overflow", "underflow", "inherited", "ok", "unchecked"]
 
 
@@ -60,7 +61,10 @@ class Diagnosis:
 
 @dataclass
 class Workaround:
-    """A verified way around the findings or, when `verified` is false, only the list of what was tried."""
+    """A verified way around the findings or, when `verified` is false, only the list of what was tried.
+
+    One that could not be run still has its `model`, and `checked` says how far its proof goes.
+    """
 
     verified: bool
     model: str | None = None
@@ -69,6 +73,41 @@ class Workaround:
     tried: list[str] = field(default_factory=list)
     latency_ms: float | None = None
     original_latency_ms: float | None = None
+    checked: Checked | None = None
+
+
+@dataclass
+class KeptNode(NodeRef):
+    """A node held in fp32, or a quantiser taken out. `reason` starts with its kind and a colon."""
+
+    reason: str = ""
+
+
+@dataclass
+class Measurement:
+    """One variant of the model. `source` says where its figures come from, and `scores` has a value for each metric."""
+
+    name: str
+    source: Checked
+    scores: dict[str, float]
+    engine_bytes: int | None = None
+    latency_ms: float | None = None
+
+
+@dataclass
+class PrecisionReport:
+    """The errors are in the budget's first metric. `files` have the plan's settings for weakly typed builders."""
+
+    budget: dict[str, float]
+    format: str
+    error_before: float
+    error_after: float | None = None
+    kept: list[KeptNode] = field(default_factory=list)
+    minimal: bool = True
+    headroom: float | None = None
+    explanation: list[str] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -87,6 +126,8 @@ class Row:
     `local` and `accumulated` are relative L2 errors, infinite when shapes or NaN patterns differ. `zeros` and
     `nonfinite` are shares of the backend's elements. All four are None for a node that was not compared.
     `provider` is where ONNX Runtime ran the node, on the backend ort:tensorrt.
+    With `simulated`, the errors come from 16 bits simulated on the reference. `peak` and `median` are magnitudes in
+    fp32, and `kept` is the reason for which a plan holds the node in higher precision.
     """
 
     name: str
@@ -105,6 +146,10 @@ class Row:
     source: str = ""
     detail: dict[str, Any] = field(default_factory=dict)
     provider: str = ""
+    simulated: bool = False
+    peak: float | None = None
+    median: float | None = None
+    kept: str = ""
 
 
 @dataclass
@@ -131,6 +176,7 @@ class Report:
     rows: list[Row] = field(default_factory=list, repr=False)
     caveats: list[str] = field(default_factory=list)
     samples: list[SampleResult] = field(default_factory=list)
+    precision: PrecisionReport | None = None
 
     @property
     def exit_status(self) -> int:

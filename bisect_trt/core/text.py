@@ -1,7 +1,7 @@
 """Wording helpers. Names come from a model and are untrusted, so whatever shows one passes it through here."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 # Starts a phase of progress that is a first result, and so stays on the screen.
 UNCONFIRMED = "Likely at fault, not yet confirmed: "
@@ -45,6 +45,15 @@ def error_text(error: float | None) -> str:
     if not math.isfinite(error):
         return "inf"
     return f"{error:.1e}" if error else "0"
+
+
+def budget_text(limits: Mapping[str, float]) -> str:
+    return ", ".join(f"{metric}={limit:.10g}" for metric, limit in limits.items())
+
+
+def scores_text(scores: Mapping[str, float]) -> str:
+    formats = {"l2": ".1e", "cosine": ".7g", "psnr": ".1f", "top1": ".4g"}
+    return ", ".join(f"{metric}={value:{formats[metric]}}" for metric, value in scores.items())
 
 
 def size_text(size: float) -> str:

@@ -14,10 +14,14 @@ from ..model.values import BFLOAT16, FLOAT16, HALF_TYPES
 
 @dataclass(frozen=True)
 class Precision:
-    """`half` is the format that the build may use for tensors that the model declares as fp32."""
+    """`half` is the format that the build may use for tensors that the model declares as fp32.
+
+    The nodes named in `held` are in fp32 whatever the rest is, so they cannot lose range.
+    """
 
     tf32: bool = False
     half: Format | None = None
+    held: frozenset[str] = frozenset()
 
     def storage(self, dtype: np.dtype) -> Format:
         return {FLOAT16: FP16, BFLOAT16: BF16}.get(dtype, self.half or FP32)

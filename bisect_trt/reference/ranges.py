@@ -41,16 +41,19 @@ class Narrowing(Hook):
         self.saturate = saturate
 
     def before(self, node: Node, inputs: list[Value | None]) -> list[Value | None]:
-        if self._nodes is not None and node not in self._nodes:
+        if self._spares(node):
             return inputs
         if self.inside is None and inputs and self._overflows_inside(node, inputs[0]):
             self.inside = node
         return [value and self._narrowed(node, value, self.saturate) for value in inputs]
 
     def after(self, node: Node, inputs: list[Value | None], outputs: list[Value]) -> list[Value]:
-        if node.op_type == "Constant" or (self._nodes is not None and node not in self._nodes):
+        if node.op_type == "Constant" or self._spares(node):
             return outputs
         return [self._narrowed(node, value, False) for value in outputs]
+
+    def _spares(self, node: Node) -> bool:
+        return node.name in self._precision.held or (self._nodes is not None and node not in self._nodes)
 
     def _narrowed(self, node: Node, value: Value, saturate: bool) -> Value:
         problem = leaves_range(value, self._precision)

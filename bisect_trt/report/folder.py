@@ -12,7 +12,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.errors import DISK_FULL, InputError
-from ..core.results import SCHEMA_VERSION, Diagnosis, Finding, NodeRef, Report, Row, SampleResult, Workaround
+from ..core.results import (
+    SCHEMA_VERSION,
+    Diagnosis,
+    Finding,
+    KeptNode,
+    Measurement,
+    NodeRef,
+    PrecisionReport,
+    Report,
+    Row,
+    SampleResult,
+    Workaround,
+)
 from ..core.text import quoted
 
 DEFAULT_NAME = "bisect-trt-report"
@@ -81,6 +93,7 @@ def load_report(directory: str | os.PathLike[str]) -> Report:
         report.diagnoses = [_record(Diagnosis, item) for item in fields["diagnoses"]]
         report.workaround = fields["workaround"] and _record(Workaround, fields["workaround"])
         report.samples = [_record(SampleResult, _with_floats(item, "error")) for item in fields.get("samples", [])]
+        report.precision = fields.get("precision") and _precision(fields["precision"])
         table = json.loads((folder / "table.json").read_bytes())
         report.rows = [_record(Row, _with_floats(item, "local", "accumulated")) for item in table]
     except OSError as error:
@@ -116,6 +129,16 @@ def _finding(fields: dict[str, Any]) -> Finding:
     single = {name: fields[name] and _record(NodeRef, fields[name]) for name in ("cause", "symptom")}
     several = {name: [_record(NodeRef, item) for item in fields[name]] for name in ("nodes", "also")}
     return _record(Finding, fields | single | several)
+
+
+def _precision(fields: dict[str, Any]) -> PrecisionReport:
+    found = _record(PrecisionReport, _with_floats(fields, "error_before", "error_after"))
+    found.kept = [_record(KeptNode, item) for item in fields["kept"]]
+    found.measurements = [
+        _record(Measurement, item | {"scores": _with_floats(item["scores"], *item["scores"])})
+        for item in fields["measurements"]
+    ]
+    return found
 
 
 def _with_floats(fields: dict[str, Any], *names: str) -> dict[str, Any]:

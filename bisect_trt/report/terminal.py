@@ -14,8 +14,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ..core.results import Finding, Report, Row, Workaround
-from ..core.text import UNCONFIRMED, counted, error_text, listing, printable, shape_text
+from ..core.results import Finding, PrecisionReport, Report, Row, Workaround
+from ..core.text import UNCONFIRMED, budget_text, counted, error_text, listing, printable, shape_text
+from .precision import COLUMNS, SIMULATED, measurement_cells, weakly_typed_text
 
 STATUS_STYLES = {
     "cause": "bold red",
@@ -73,7 +74,7 @@ def cells(row: Row) -> tuple[str, ...]:
     shares = (
         "-" if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}" for share in (row.zeros, row.nonfinite)
     )
-    errors = error_text(row.local), error_text(row.accumulated)
+    errors = ("~" * row.simulated + error_text(error) for error in (row.local, row.accumulated))
     return printable(row.name), printable(row.op_type), shape_text(row.shape), *errors, *shares, printable(row.status)
 
 
@@ -85,12 +86,16 @@ def print_report(report: Report, console: Console, every_row: bool = False) -> N
     if report.rows:
         console.print()
         _print_table(report.rows, range(len(report.rows)) if every_row else _chosen(report.rows), console)
+        if any(row.simulated for row in report.rows):
+            console.print(Text(SIMULATED, "dim"))
     for number, finding in enumerate(report.findings, 1):
         _print_finding(report, number, finding, console)
     for diagnosis in report.diagnoses:
         console.print(Text(f"\nDiagnosis: {printable(diagnosis.kind)}", "bold"))
         repeated = diagnosis.evidence in report.summary
         _print_indented(console, *([] if repeated else [diagnosis.evidence]), diagnosis.fix)
+    if report.precision:
+        _print_precision(report.precision, console)
     if report.workaround:
         _print_workaround(report, report.workaround, console)
     console.print()
@@ -113,6 +118,7 @@ def _chosen(rows: Sequence[Row]) -> Sequence[int]:
     if len(rows) <= _MOST_ROWS // 2:
         return range(len(rows))
     marked = [index for index, row in enumerate(rows) if row.status in ("cause", "symptom", "involved")][:6]
+    marked = marked or [index for index, row in enumerate(rows) if row.kept][:3]
     if marked:
         return sorted(
             {near for index in marked for near in range(index - _CONTEXT, index + _CONTEXT + 1)} & {*range(len(rows))}
@@ -180,15 +186,37 @@ def _print_finding(report: Report, number: int, finding: Finding, console: Conso
         console.print(f"  To attach: {printable(str(report.directory / finding.zip))}", soft_wrap=True)
 
 
+def _print_precision(precision: PrecisionReport, console: Console) -> None:
+    console.print(Text(f"\nPrecision, against a budget of {budget_text(precision.budget)}:", "bold"))
+    table = Table(*COLUMNS, box=None, padding=(0, 0, 0, 2))
+    for texts in measurement_cells(precision):
+        table.add_row(*(Text(printable(text), overflow="fold") for text in texts))
+    console.print(table)
+    _print_indented(console, *precision.explanation)
+
+
 def _print_workaround(report: Report, workaround: Workaround, console: Console) -> None:
-    if not workaround.verified:
+    if not (workaround.verified or workaround.model):
         console.print(Text("\nNo workaround was found. Tried:", "bold"))
         _print_indented(console, *workaround.tried)
         return
     what = [str(report.directory / workaround.model)] if workaround.model else ["the model as it is"]
-    what += ["built with", *workaround.flags] if workaround.flags else []
-    console.print(Text.assemble(("\nWorkaround: ", "bold"), printable(" ".join(what)), " (verified)"), soft_wrap=True)
-    _print_indented(console, *workaround.changes, latency_text(workaround))
+    # A plan's layers fill a screen, and are in a file of their own.
+    layers = weakly_typed_text(report)
+    flags = [
+        f"{flag.strip(chr(39)).partition('=')[0]}=..." if layers and len(flag) > 60 else flag
+        for flag in workaround.flags
+    ]
+    what += ["built with", *flags] if flags else []
+    state = f" ({proof_text(workaround)})"
+    console.print(Text.assemble(("\nWorkaround: ", "bold"), printable(" ".join(what)), state), soft_wrap=True)
+    _print_indented(console, *workaround.changes, layers, latency_text(workaround))
+
+
+def proof_text(workaround: Workaround) -> str:
+    if workaround.verified:
+        return "verified"
+    return f"not verified: {'it builds, and ' if workaround.checked == 'build' else ''}it holds on the reference"
 
 
 def latency_text(workaround: Workaround) -> str:

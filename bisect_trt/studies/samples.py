@@ -168,6 +168,11 @@ class Samples:
             result.verdict = "inconclusive" if result.verdict == "fault" else result.verdict
         return None
 
+    def adopt(self, index: int, investigation: Investigation) -> None:
+        """Take an investigation of a sample that another study has made, and that found a fault."""
+        self._investigations = {index: investigation}
+        self.results[index].verdict = "fault"
+
     def decisive(self) -> tuple[int, Investigation]:
         """The sample that the verdict is about: the one with a fault, else the first in doubt, else the first."""
         return max(self._investigations.items(), key=lambda item: (bool(item[1].faults), bool(item[1].doubt)))

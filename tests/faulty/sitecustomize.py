@@ -10,7 +10,7 @@ dynamic  the fault needs a dynamic input
 inside   the fault needs its node to be in a body
 value    the fault needs this number in a weight
 stall_below  hang on a graph of fewer nodes than this, and note that in the counter
-strict   on its own: round every fp16 tensor, as a GPU does and ONNX Runtime on the CPU does not;
+strict   as the first fault: round every fp16 tensor, as a GPU does and ONNX Runtime on the CPU does not;
          unless_outputs spares a graph with just these outputs
 sizes    [axis, least, most]: the fault needs the first input to have such a size
 rate     the share of builds that have it; run_rate is the share of runs
@@ -108,15 +108,8 @@ class FaultySession:
     def __init__(self, path, *arguments, **keywords):
         model = onnx.load(path)
         self.faults = []
-        if FAULTS and FAULTS[0].get("strict"):
-            self.wrong = self.right = RealSession(path, *arguments, **keywords)
-            if FAULTS[0].get("unless_outputs") == [info.name for info in model.graph.output]:
-                return
-            from onnx.reference import ReferenceEvaluator
-
-            self.wrong = ReferenceEvaluator(model)
-            return
-        found = [(fault, sites(model, fault)) for fault in FAULTS]
+        strict = FAULTS and FAULTS[0].get("strict")
+        found = [(fault, sites(model, fault)) for fault in FAULTS if "effect" in fault]
         for fault, places in found:
             if not places or ("rate" in fault and not chance(fault["rate"])):
                 continue
@@ -136,6 +129,10 @@ class FaultySession:
                     corrupt(scope, node, fault)
         self.right = RealSession(path, *arguments, **keywords)
         self.wrong = RealSession(model.SerializeToString(), *arguments, **keywords) if self.faults else self.right
+        if strict and FAULTS[0].get("unless_outputs") != [info.name for info in model.graph.output]:
+            from onnx.reference import ReferenceEvaluator
+
+            self.wrong = ReferenceEvaluator(model)
 
     def run(self, *arguments):
         for fault in self.faults:

@@ -10,6 +10,7 @@ from ...core.results import Report
 from . import sections
 from .markup import escaped
 from .plot import plot_section
+from .ranges import precision_section, range_section
 from .table import table_section
 
 
@@ -29,8 +30,10 @@ def write_page(report: Report) -> None:
         sections.verdict(report),
         *sections.findings(report),
         *map(sections.diagnosis, report.diagnoses),
+        precision_section(report),
         sections.workaround(report.workaround),
         plot_section(report),
+        range_section(report.rows),
         table_section(report.rows),
         sections.remarks(report),
         sections.environment(report),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...core.results import Diagnosis, Finding, NodeRef, Report, Workaround
 from ...core.text import counted, listing
-from ..terminal import latency_text
+from ..terminal import latency_text, proof_text
 from ..viewer.rows import cause_name
 from .drawing import repro_figure
 from .markup import bullets, code, escaped, facts, file_link, paragraph, section
@@ -49,12 +49,16 @@ def diagnosis(found: Diagnosis) -> str:
 def workaround(found: Workaround | None) -> str:
     if found is None:
         return ""
-    if not found.verified:
+    if not (found.verified or found.model):
         return section(
             "No workaround was found", paragraph("Tried:" if found.tried else "Nothing applied."), bullets(found.tried)
         )
     what = {"Model": file_link(found.model) or "as it is", "Build with": code(" ".join(found.flags))}
-    return section("Verified workaround", facts(what), bullets([*found.changes, latency_text(found)]))
+    return section(
+        "Verified workaround" if found.verified else f"Workaround ({proof_text(found)})",
+        facts(what),
+        bullets([*found.changes, latency_text(found)]),
+    )
 
 
 def remarks(report: Report) -> str:

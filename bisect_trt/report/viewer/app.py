@@ -20,6 +20,7 @@ from ...core.results import Report
 from ...core.text import printable, quoted
 from .bars import key_hints, prompt_line, verdict_line
 from .detail import Detail
+from .ranges import ranges_text
 from .rows import HEADINGS, SUSPECTS, RowIndex, culprit
 from .sheets import Sheet, findings_text, help_text
 from .table import Table
@@ -55,6 +56,7 @@ class Viewer(App[None]):
         Binding("escape", "clear"),
         Binding("enter", "enlarge"),
         Binding("v", "findings"),
+        Binding("g", "ranges"),
         Binding("question_mark", "keys"),
         Binding("q", "quit"),
         Binding("ctrl+c", "quit", priority=True),
@@ -194,6 +196,9 @@ class Viewer(App[None]):
 
     def action_findings(self) -> None:
         self.push_screen(Sheet("Findings", functools.partial(findings_text, self.report)))
+
+    def action_ranges(self) -> None:
+        self.push_screen(Sheet("Range along the graph", functools.partial(ranges_text, self.report.rows)))
 
     def action_keys(self) -> None:
         self.push_screen(Sheet("Keys", help_text))

@@ -37,7 +37,7 @@ _HELP = {
     },
     "Read": {
         "Enter Tab": "enlarge the detail pane; move into it to scroll",
-        "v ? q": "the findings in full; these keys; quit",
+        "v g ? q": "the findings in full; a plot of the ranges; these keys; quit",
     },
     "Columns": {
         "local": "the relative error that this node adds",
@@ -50,7 +50,7 @@ _HELP = {
 class Sheet(ModalScreen[None]):
     """`write` gives the text for a width."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,v,question_mark,enter", "dismiss")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,v,g,question_mark,enter", "dismiss")]
 
     def __init__(self, title: str, write: Callable[[int], Text]) -> None:
         super().__init__()

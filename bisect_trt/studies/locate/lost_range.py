@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -20,20 +20,31 @@ _MOST_NODES = 40
 
 def chooses_precision(checker: Checker) -> bool:
     """Whether the builder picks fp16 or fp32 for each layer by timing, so that two builds can differ."""
-    return checker.config.fp16 and checker.runtime.weakly_typed
+    return checker.config.fp16 and checker.runtime.picks_types(checker.config)
 
 
 def range_fault(
-    checker: Checker, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, latent: bool
+    checker: Checker,
+    cutter: Cutter,
+    effects: Effects,
+    hypothesis: Hypothesis,
+    latent: bool,
+    whole_way: bool = False,
+    faulty: Collection[int] = (),
 ) -> Fault | None:
-    """`latent` says that the untouched build was right. Then only the whole way to the symptom is proof."""
+    """`latent` says that the untouched build was right. Then, or with `whole_way`, the cut has to reach the symptom.
+
+    No cut holds a node at a `faulty` position.
+    """
     graph, cause = cutter.graph, hypothesis.nodes[0]
     checker.progress(f"Confirming that {cause!r} leaves the range of fp16")
     symptom, kind = effects.symptom(hypothesis) or (None, None)
     path = graph.between(cause, symptom) if symptom else []
     near = graph.descendants([cause])[:_MOST_NODES]
     groups = [path] if 0 < len(path) <= _MOST_NODES else []
-    for nodes in groups if latent else [*groups, [cause], near[:4], near]:
+    for nodes in groups if latent or whole_way else [*groups, [cause], near[:4], near]:
+        if any(node.position[0] in faulty for node in nodes):
+            continue
         cut = cutter.cut(nodes)
         for case in _variants(checker, cut, latent):
             probe = checker.check(case)
@@ -64,9 +75,9 @@ def _wrong_without_cause(checker: Checker, cutter: Cutter, nodes: list[Node]) ->
 
 
 def _variants(checker: Checker, cut: Case, latent: bool) -> Iterator[Case]:
-    yield cut
     if chooses_precision(checker) and not latent and any(array.dtype == np.float32 for array in cut.feeds.values()):
         yield from filter(None, [with_half_ends(cut)])
+    yield cut
 
 
 def with_half_ends(case: Case) -> Case | None:

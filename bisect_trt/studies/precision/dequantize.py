@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...compare.accuracy import Budget
 from ...core.errors import InputError
 from ...core.text import counted, error_text, listing, quoted
 from ...model.flatten import flatten
 from ...model.graph import Graph
 from ...reference.kernels import CannotRun
-from ...reference.walk import Reference
 from .quantizers import Pair, Quantizers
 from .reasons import number_text
 from .search import Items, Search
-from .simulation import Feeds, Simulation
+from .simulation import Margin, Simulation
 
 # With every pair taken out, the model is the float model but for the order of its sums.
 _MOST_MISMATCH = 1e-2
@@ -34,64 +31,65 @@ class Removal:
 class Dequantizer:
     """The truth is the float model or, without one, the model with its activations' pairs taken out."""
 
-    def __init__(
-        self, reference: Reference, graph: Graph, samples: Sequence[Feeds], budget: Budget, float_model: Graph | None
-    ) -> None:
+    def __init__(self, simulation: Simulation, graph: Graph, float_model: Graph | None) -> None:
         self.graph, self.origins = flatten(graph)
         original = flatten(float_model)[0] if float_model else None
         self.quantizers = Quantizers(self.graph, original.weights if original else {})
         self.pairs = self.quantizers.pairs
         if original is not None:
             _check_ends(graph, original)
-        self.simulation = simulation = Simulation(reference, samples, budget)
-        for feeds in samples:
-            simulation.outputs(self.graph, feeds, self.quantizers)
-        self._removable = [
+        self.simulation = simulation
+        for index in range(len(simulation.cases)):
+            simulation.outputs(self.graph, index, self.quantizers)
+        self.removable = [
             name for name, pair in self.pairs.items() if pair.source is not None and (original or not pair.is_weight)
         ]
         self._harms: dict[Items, float] = {}
+        self.truth = original or self.quantizers.without(self.removable)
         if original is None:
-            simulation.take_truth(self.quantizers.without(self._removable))
+            simulation.take_truth(self.truth)
         else:
             self._take_float_model(original)
 
-    def plan(self, share: float) -> Removal | None:
-        """The fewest pairs to take out so as to spend at most this share of the budget, or None if none do."""
+    def plan(self, margin: Margin) -> Removal | None:
+        """The fewest pairs to take out, or None if the budget is missed even without them all."""
         simulation, without = self.simulation, self.quantizers.without
 
         def harm(quantized: Items) -> float:
-            return simulation.error(without(set(self._removable) - quantized))
+            return simulation.error(without(set(self.removable) - quantized))
 
         search = Search(
-            lambda removed: simulation.meets(without(removed), share),
+            lambda removed: simulation.meets(without(removed), margin),
             harm,
             lambda name: 1.0,
             simulation.most_trials,
             harms=self._harms,
         )
-        if not search.meets(self._removable):
+        if not search.meets(self.removable):
             return None
-        needed = search.extend([], search.rank(self._removable))
+        needed = search.extend([], search.rank(self.removable))
         removed = search.prune(needed, ([name] for name in reversed(needed)))
         errors = {name: search.harm_of([name]) for name in needed if name in removed}
         return Removal(without(removed), dict(sorted(errors.items(), key=lambda item: -item[1])), search.minimal)
 
-    def reason(self, name: str) -> str:
+    def reason(self, name: str, removal: Removal) -> str:
         pair = self.pairs[name]
-        what = "the weight" if pair.is_weight else "the tensor"
-        if _clips(pair):
-            return f"clipping: {what} reaches {number_text(pair.peak)}, and the range ends at {number_text(pair.top)}"
-        return f"coarse step: the step is {number_text(pair.step)}, and {what} reaches {number_text(pair.peak)}"
+        reach = f"the {'weight' if pair.is_weight else 'tensor'} reaches {number_text(pair.peak)}"
+        how = f"clipping: {reach}, but the range ends at {number_text(pair.top)}"
+        if not _clips(pair):
+            how = f"coarse step: {reach}, in steps of {number_text(pair.step)}"
+        return f"{how}; alone it gives l2={error_text(removal.errors[name])}"
 
     def sentences(self, removal: Removal) -> list[str]:
         clipping = sum(_clips(self.pairs[name]) for name in removal.errors)
         lines = [
-            f"{len(removal.errors):,} of {counted(len(self.pairs), 'quantiser')} cost the accuracy: {clipping:,} by "
-            f"clipping, and {len(removal.errors) - clipping:,} by a coarse step."
+            f"Of {counted(len(self.pairs), 'quantiser')}, {clipping:,} must go for clipping, and "
+            f"{len(removal.errors) - clipping:,} for a coarse step."
         ]
-        for name, error in list(removal.errors.items())[:_MOST_NAMED]:
-            kind, _, detail = self.reason(name).partition(": ")
-            lines.append(f"{quoted(self.origins[name].name)} alone gives l2={error_text(error)}, by {kind}: {detail}.")
+        worst = list(removal.errors)[:_MOST_NAMED]
+        lines += [f"{quoted(self.origins[name].name)}, {self.reason(name, removal)}." for name in worst]
+        if folded := sum(self.pairs[name].activation is not None for name in removal.errors):
+            lines.append(f"{folded:,} of them cut values off at zero as a Relu does, so one takes their place.")
         return lines
 
     def _take_float_model(self, original: Graph) -> None:
@@ -100,13 +98,13 @@ class Dequantizer:
             simulation.take_truth(original)
         except CannotRun as error:
             raise InputError(f"The float model does not run on this data ({error}). {_ADVICE}") from error
-        gap = simulation.error(self.quantizers.without(self._removable))
+        gap = simulation.error(self.quantizers.without(self.removable))
         if gap > _MOST_MISMATCH:
             # Perhaps a range that starts at zero stood for no Relu, but was set wrongly.
             for pair in self.pairs.values():
                 pair.activation = None
-            if simulation.error(self.quantizers.without(self._removable)) > _MOST_MISMATCH:
-                unmatched = len(self.pairs) - len(self._removable)
+            if simulation.error(self.quantizers.without(self.removable)) > _MOST_MISMATCH:
+                unmatched = len(self.pairs) - len(self.removable)
                 lacks = f", and it lacks {counted(unmatched, 'weight')} of the quantised one" if unmatched else ""
                 raise InputError(
                     f"The float model does not match: with no quantisation left, the two still differ by "

@@ -79,10 +79,11 @@ class Islands:
     def joined(self, keep: Collection[str]) -> frozenset[str]:
         """Fill the short gaps between nodes in fp32, wherever that saves Casts."""
         wide = set(keep)
+        costly = self.heavy | {name for name, found in self._nodes.items() if found.node.bodies}
         for first in self._nodes:
             gap: list[str] = []
             options = [first] if not wide.isdisjoint(self.before(first)) else []
-            while len(options) == 1 and len(gap) < _LONGEST_GAP and not {*options} & (wide | self.heavy):
+            while len(options) == 1 and len(gap) < _LONGEST_GAP and options[0] not in wide and options[0] not in costly:
                 gap += options
                 options = self.after(gap[-1])
                 if not wide.isdisjoint(options) and self._casts(gap, wide | {*gap}) < self._casts(gap, wide):

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 
 import ml_dtypes
 
+from ...model.graph import Graph
 from ...model.precision import MixedPrecision
 from ...reference.rounding import highest
 from .islands import Islands
 from .search import Items, Search
-from .simulation import Simulation
-
-# A plan must hold if every 16-bit value were this many times larger.
-HEADROOM = 2.0
+from .simulation import Margin, Simulation
 
 
 @dataclass(frozen=True)
@@ -33,24 +31,25 @@ class Planner:
     def __init__(self, mixed: MixedPrecision, simulation: Simulation, fixed: Collection[str] = ()) -> None:
         self.mixed = mixed
         self.simulation = simulation
+        self.survey = simulation.survey
         self.islands = Islands(mixed)
         self.fixed = frozenset(fixed)
         left_out = {*self.islands.moves, *fixed}
         self._candidates = [name for name in mixed.nodes if name not in left_out]
         self._harms: dict[Items, float] = {}
 
-    def plan(self, share: float, headroom: float = HEADROOM) -> Plan | None:
-        """A plan that spends at most this share of the budget, or None if even fp32 throughout does not."""
+    def plan(self, margin: Margin) -> Plan | None:
+        """None if even fp32 throughout misses the budget."""
         simulation, islands = self.simulation, self.islands
 
         def passes(needed: Items) -> bool:
-            return simulation.meets(self.mixed.convert(self._kept(needed)), share, headroom)
+            return simulation.meets(self.graph_with(needed), margin)
 
         def harm(halved: Items) -> float:
-            return simulation.error(self.mixed.convert(self._kept(set(self._candidates) - halved)), headroom)
+            return simulation.error(self.graph_with(set(self._candidates) - halved), margin)
 
         search = Search(passes, harm, self.cost, simulation.most_trials, harms=self._harms)
-        needed = [name for name in self._candidates if self._leaves_range(name, headroom)]
+        needed = self.out_of_range(margin.headroom)
         if search.meets([]):
             needed = []
         elif not search.meets(needed):
@@ -68,18 +67,25 @@ class Planner:
         kept = search.prune(kept, ([name] for name in reversed(needed) if name not in islands.heavy))
         keep = self._kept(kept)
         joined = islands.joined(keep)
-        if joined != keep and simulation.meets(self.mixed.convert(joined), share, headroom):
+        if joined != keep and simulation.meets(self.mixed.convert(joined), margin):
             keep = joined
-        return Plan(keep, kept, headroom, search.minimal)
+        return Plan(keep, kept, margin.headroom, search.minimal)
+
+    def out_of_range(self, headroom: float) -> list[str]:
+        """The nodes that touch a value which is too large for the format, or a tensor which is too small."""
+        return [name for name in self._candidates if self._leaves_range(name, headroom)]
+
+    def graph_with(self, needed: Collection[str]) -> Graph:
+        return self.mixed.convert(self._kept(needed))
 
     def cost(self, name: str) -> float:
-        return self.simulation.survey.usage[name].cost
+        return self.survey.usage[name].cost
 
     def _kept(self, needed: Collection[str]) -> Items:
         return self.islands.with_moves({*needed, *self.fixed}) | self.fixed
 
     def _leaves_range(self, name: str, headroom: float) -> bool:
-        typed, survey, half = self.mixed.nodes[name], self.simulation.survey, self.mixed.half
+        typed, survey, half = self.mixed.nodes[name], self.survey, self.mixed.half
         ranges = [survey.ranges[tensor] for tensor in (*typed.reads, *typed.writes)]
         peak = max(survey.usage[name].inner, *(found.peak for found in ranges))
         faint = any(0 < found.peak < float(ml_dtypes.finfo(half).smallest_normal) for found in ranges)

@@ -46,13 +46,14 @@ class Reasons:
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._mixed = planner.mixed
         self._islands = planner.islands
-        self._survey = planner.simulation.survey
+        self._survey = planner.survey
         self._limit = highest(self._mixed.half) / plan.headroom
         self._least = float(ml_dtypes.finfo(self._mixed.half).smallest_normal)
         self.kept = [name for name in self._mixed.nodes if name in plan.keep and name not in planner.fixed]
         self.causes: dict[str, Cause] = {}
         for name in self.kept:
-            if cause := self._of_range(name) or (name in plan.needed and self._of_sum(name)):
+            cause = self._of_range(name) or self._of_sum(name)
+            if cause and (name in plan.needed or cause.node != name):
                 self.causes[name] = cause
         for name in reversed(self.kept):
             later = (self.causes.get(other) for other in self._islands.after(name))

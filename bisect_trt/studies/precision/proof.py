@@ -1,0 +1,189 @@
+"""Prove a plan on the backend, and correct it from what the engine really gives."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from ...config.build import BuildConfig, holding_in_fp32
+from ...core.results import Checked
+from ...core.text import counted, scores_text, size_text
+from ...model.graph import Graph
+from ...model.values import BFLOAT16, FLOAT16, HALF_TYPES
+from ...probe.checker import Checker
+from .engines import Engine, Engines
+from .repairs import Proposal, Repairs
+from .simulation import Margin
+
+_MOST_BUILDS = 3
+# An engine that is this many times further off than the simulation has lost range, not digits.
+_MOST_ROUNDING_GAP = 10
+# An engine also holds code, so only a larger saving than this is sure to show in its size.
+_VISIBLE_SAVING = 2**21
+
+
+@dataclass
+class Proof:
+    """`proposal` is None if no plan stands. `evidence` says how far the plan was checked, and `tried` what failed."""
+
+    proposal: Proposal | None = None
+    engine: Engine | None = None
+    fp32: Engine | None = None
+    checked: Checked = "simulation"
+    evidence: str = ""
+    tried: list[str] = field(default_factory=list)
+
+
+def weakly_typed_config(config: BuildConfig, repairs: Repairs, proposal: Proposal) -> BuildConfig:
+    """The flags with which a builder that picks types itself follows the plan."""
+    if repairs.half is None:
+        return dataclasses.replace(config, int8=True)
+    config = dataclasses.replace(
+        config, fp16=repairs.half == FLOAT16, bf16=repairs.half == BFLOAT16, int8=proposal.graph.quantized
+    )
+    return holding_in_fp32(config, proposal.layers) if proposal.layers else config
+
+
+class Prover:
+    """`last` is the latest plan that was tried, with its engine, whether or not it met the budget."""
+
+    def __init__(self, checker: Checker, repairs: Repairs, engines: Engines) -> None:
+        self.last: tuple[Proposal, Engine] | None = None
+        self._checker = checker
+        self._repairs = repairs
+        self._engines = engines
+        self._budget = repairs.simulation.budget
+
+    def as_is(self, plan_meanwhile: bool) -> Engine:
+        """The untouched model's engine. While it builds in the background, a first plan can be made and built."""
+        request = self._engines.request(self._checker.config)
+        self._checker.progress("Building the untouched model")
+        pending = self._checker.prober.start(request)
+        if plan_meanwhile and not pending.done():
+            self.attempt(Margin())
+        engine = self._engines.measure(request, pending.result)
+        self._engines.time(engine)
+        return engine
+
+    def attempt(self, margin: Margin, tf32: bool = True) -> bool:
+        """Plan with this margin, and build the plan. Say whether there was a new one."""
+        checker, runtime = self._checker, self._checker.runtime
+        checker.progress("Choosing what to keep in higher precision")
+        proposal = self._repairs.propose(margin)
+        if proposal is None:
+            return False
+        config = dataclasses.replace(checker.config, tf32=checker.config.tf32 and tf32)
+        if runtime.picks_types(config):
+            config = weakly_typed_config(config, self._repairs, proposal)
+        else:
+            config = runtime.after_conversion(config)
+        if self.last and (self.last[0].kept, self.last[1].request.config) == (proposal.kept, config):
+            return False
+        checker.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
+        self.last = proposal, self._engines.measure(self._engines.request(config, proposal.graph))
+        return True
+
+    def prove(self, as_is: Engine, with_fp32: bool, backend_is_wrong: bool = False, lost_range: bool = False) -> Proof:
+        """`with_fp32` measures an fp32 engine even if the proof does not need one.
+
+        If the backend is known to be wrong, its error is no reason to keep more nodes. If it has `lost_range` in a
+        repro, it is known to use 16 bits.
+        """
+        proof, budget = Proof(), self._budget
+        if backend_is_wrong and budget.spent(self._repairs.scores) <= 1:
+            return Proof(tried=["Nothing, since precision is not what is wrong."])
+        if self.last is None:
+            gap = as_is.scores["l2"] / (self._repairs.scores["l2"] or 1e-9) if as_is.scores else 1.0
+            self.attempt(_wider(Margin(), gap) if gap > 1 and not backend_is_wrong else Margin())
+        while self.last is not None:
+            proposal, engine = self.last
+            if engine.scores is None or budget.spent(engine.scores) <= 1 or backend_is_wrong:
+                proof.proposal, proof.engine = proposal, engine
+                break
+            proof.tried.append(
+                f"With {counted(len(proposal.kept), 'node')} in higher precision, the backend gives "
+                f"{scores_text(engine.scores)}, and the simulation {scores_text(proposal.scores)}."
+            )
+            # The simulation leaves out TF32, in which the islands' own products may run.
+            margin = _wider(proposal.margin, engine.scores["l2"] / (proposal.scores["l2"] or 1e-9))
+            if len(proof.tried) == _MOST_BUILDS or not self.attempt(margin, not self._checker.runtime.uses_tf32):
+                break
+        if proof.engine is not None:
+            self._engines.time(proof.engine)
+        if with_fp32 and as_is.size is not None:
+            proof.fp32 = self._fp32()
+        if proof.engine is not None:
+            self._weigh_evidence(proof, proof.engine, as_is, lost_range)
+        return proof
+
+    def _weigh_evidence(self, proof: Proof, engine: Engine, as_is: Engine, lost_range: bool) -> None:
+        """An engine that meets the budget proves nothing unless it is seen to use 16 bits."""
+        title, half = self._checker.runtime.title, self._repairs.half
+        picks_types = self._checker.runtime.picks_types(engine.request.config)
+        if not engine.built:
+            also = "" if as_is.built else ", as it does on the model itself"
+            proof.evidence = f"{title} fails on it{also} ({engine.problem}). `bisect-trt MODEL` finds the node."
+        elif engine.scores is None:
+            proof.checked, proof.evidence = "build", f"{title} builds it, but it was not run."
+        elif self._budget.spent(engine.scores) > 1:
+            proof.evidence = (
+                f"On {title} it gives {scores_text(engine.scores)}, since that backend's own fault remains."
+            )
+        elif half is None or (engine.size is not None and not picks_types):
+            proof.checked = "run"
+        elif engine.size is None:
+            if lost_range or (as_is.scores and self._budget.spent(as_is.scores) > 1):
+                proof.checked = "run"
+            else:
+                proof.evidence = f"{title} is right without it too, so its run proves nothing about 16 bits."
+        else:
+            self._weigh_size(proof, engine, engine.size)
+
+    def _weigh_size(self, proof: Proof, engine: Engine, size: int) -> None:
+        graph = engine.request.graph
+        visible = _half_bytes(graph) > _VISIBLE_SAVING
+        if visible and not has_shrunk(size, graph):
+            proof.fp32 = proof.fp32 or self._fp32()
+        full = (proof.fp32 and proof.fp32.size) or graph.weight_bytes + _half_bytes(graph)
+        proof.checked = "run"
+        if has_shrunk(size, graph, full):
+            proof.evidence = f"The engine does use 16 bits: it takes {size_text(size)}, and fp32 {size_text(full)}."
+        elif visible:
+            proof.checked = "build"
+            proof.evidence = (
+                f"Its engine meets the budget, but takes {size_text(size)} where fp32 takes {size_text(full)}. So the "
+                "builder chose fp32 for most layers, and the run proves nothing about 16 bits."
+            )
+        elif engine.half_layers:
+            proof.evidence = f"The engine does use 16 bits, in {counted(engine.half_layers, 'layer')}."
+        else:
+            proof.evidence = "The engine is too small to show whether the builder used 16 bits at all."
+
+    def _fp32(self) -> Engine:
+        repairs = self._repairs
+        self._checker.progress("Building the model in fp32")
+        config = dataclasses.replace(self._checker.config, fp16=False, bf16=False)
+        graph = repairs.dequantizer.truth if repairs.dequantizer else None
+        if graph is None and repairs.planner is not None and repairs.typed:
+            graph = repairs.planner.mixed.convert(repairs.planner.mixed.nodes)
+        config = dataclasses.replace(config, int8=config.int8 and (graph or repairs.model).quantized)
+        engine = self._engines.measure(self._engines.request(config, graph))
+        self._engines.time(engine)
+        return engine
+
+
+def _wider(margin: Margin, gap: float) -> Margin:
+    """The margin for a backend whose error is `gap` times the simulation's."""
+    if gap > _MOST_ROUNDING_GAP:
+        return Margin(2 * margin.gain, 8 * margin.headroom)
+    return Margin(max(gap, margin.gain) * Margin().gain, margin.headroom)
+
+
+def has_shrunk(size: int, graph: Graph, full: int | None = None) -> bool:
+    """Whether an engine has most of the saving of a typed graph's 16-bit weights. `full` is its size in fp32."""
+    saving = _half_bytes(graph)
+    return saving > _VISIBLE_SAVING and size <= (full or graph.weight_bytes + saving) - saving / 2
+
+
+def _half_bytes(graph: Graph) -> int:
+    return sum(array.nbytes for array in graph.weights.values() if array.dtype in HALF_TYPES)

@@ -1,0 +1,370 @@
+"""`bisect-trt precision` on a small model of each kind. Each plan must hold in numpy's true fp16."""
+
+import itertools
+import json
+import runpy
+import shlex
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import onnx
+import pytest
+from graphs import normal, parse
+from onnx.reference import ReferenceEvaluator
+
+from bisect_trt import InputError, Options, load_report
+from bisect_trt.api import bisect_with
+from bisect_trt.compare.metrics import relative_error
+from bisect_trt.model.graph import Graph
+from bisect_trt.model.precision import to_half
+from bisect_trt.model.save import to_model
+from bisect_trt.report.viewer.ranges import ranges_text
+from bisect_trt.run import execute
+from bisect_trt.studies.locate.scan import Scan
+
+STRICT = [{"strict": True}]
+
+
+@pytest.fixture
+def study(tmp_path, saved, planted):
+    numbers = itertools.count()
+
+    def call(model, inputs, faults=(), **options):
+        options = Options(**{"backend": "ort:cpu", "python": planted(*faults) if faults else None, **options})
+        return bisect_with(
+            execute, saved(model), inputs, tmp_path / f"study-{next(numbers)}", options, None, "precision"
+        )
+
+    return call
+
+
+def true_error(model, report, feeds):
+    repaired = onnx.load(report.directory / report.workaround.model)
+    onnx.checker.check_model(repaired, full_check=True)
+    assert (repaired.graph.input, repaired.graph.output) == (model.graph.input, model.graph.output)
+    with np.errstate(all="ignore"):
+        expected, actual = (ReferenceEvaluator(item).run(None, feeds) for item in (model, repaired))
+    return max(map(relative_error, expected, actual))
+
+
+def kept(report):
+    return {node.name: node.reason.partition(":")[0] for node in report.precision.kept}
+
+
+def norm(number, source):
+    return f"""square{number} = Pow({source}, two)  mean{number} = ReduceMean<axes = [-1]>(square{number})
+        root{number} = Sqrt(mean{number})  unit{number} = Div({source}, root{number})"""
+
+
+def transformer(blocks=3, gain=2000):
+    """Each block's norm overflows on its own."""
+    layers = " ".join(f"m{i} = MatMul(unit{i}, w{i}) {norm(i + 1, f'm{i}')}" for i in range(blocks))
+    weights = {f"w{i}": normal(32, 32, seed=i, scale=gain / 32**0.5) for i in range(blocks)}
+    text = f"g (float[4, 32] unit0) => (float[4, 32] y) {{ {layers} y = Tanh(unit{blocks}) }}"
+    return parse(text, two=np.float32(2), **weights)
+
+
+def sentences(count, first=0):
+    return [{"unit0": normal(4, 32, seed=100 + seed)} for seed in range(first, first + count)]
+
+
+def test_every_norm_gets_an_island_and_the_products_stay_in_fp16(study):
+    model = transformer()
+    report = study(model, sentences(2))
+    assert (report.verdict, report.exit_status) == ("fault", 1)
+    assert set(kept(report)) == {f"{part}{i}" for part in ("square", "mean", "root") for i in (1, 2, 3)}
+    assert report.precision.explanation[0].startswith("Overflow: 3 RMS norms square values of up to ")
+    assert report.precision.error_before > 0.5 > 1e-2 > report.precision.error_after
+    assert max(true_error(model, report, feeds) for feeds in sentences(6)) < 1e-2
+    assert study(report.directory / "workaround.onnx", sentences(2), fp16=True).exit_status == 0
+
+
+@pytest.mark.parametrize(("faults", "checked"), [((), "simulation"), (STRICT, "run")])
+def test_only_a_backend_that_really_uses_fp16_proves_a_plan(study, faults, checked):
+    workaround = study(transformer(), sentences(1), faults).workaround
+    assert (workaround.checked, workaround.verified) == (checked, checked == "run")
+
+
+@pytest.mark.parametrize("build_only", [False, True])
+def test_a_plan_builds_on_a_strongly_typed_builder(study, rtx, build_only):
+    report = study(transformer(), sentences(1), backend="tensorrt-rtx", build_only=build_only)
+    sizes = {item.name: item.engine_bytes for item in report.precision.measurements if item.engine_bytes}
+    assert list(sizes) == ["fp32", "plain fp16", "the plan"]
+    if report.workaround.checked != "run":
+        assert (report.workaround.checked, report.workaround.verified) == ("build", build_only)
+
+
+def test_a_plan_needs_no_backend_at_all(study, tmp_path):
+    python = tmp_path / "bare"
+    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -S "$@"\n')
+    python.chmod(0o755)
+    report = study(transformer(), sentences(1), backend=None, python=python)
+    assert (report.exit_status, report.workaround.checked, report.probes) == (1, "simulation", 0)
+
+
+KINDS = {
+    "underflow": (
+        f"{norm(1, 'x')} y = Tanh(unit1)",
+        normal(8, 64, scale=1e-4),
+        {"square1": "underflow", "mean1": "underflow", "root1": "underflow"},
+    ),
+    "constant": ("small = Div(x, huge)  y = Tanh(small)", normal(8, 64, scale=5e3), {"small": "constant"}),
+    "long sum": ("a = Sigmoid(x)  total = CumSum(a, first)  y = Log(total)", normal(8192, 2), {"total": "long sum"}),
+    "cancellation": (
+        "lifted = Add(x, thousand)  back = Sub(lifted, thousand)  y = Tanh(back)",
+        normal(8, 64),
+        {"lifted": "cancellation", "back": "cancellation"},
+    ),
+    "moves": (
+        "big = Mul(x, x)  turned = Transpose(big)  root = Sqrt(turned)  back = Transpose(root)  y = Log(back)",
+        np.abs(normal(8, 8, scale=1e3)) + 10,
+        {"big": "overflow", "turned": "overflow", "root": "overflow"},
+    ),
+    "gap": (
+        """big = Mul(x, x)  root = Sqrt(big)  gap = Add(root, two)  again = Mul(gap, gap)  twice = Sqrt(again)
+        y = Log(twice)""",
+        np.abs(normal(8, 8, scale=1e3)) + 10,
+        {"big": "overflow", "root": "overflow", "gap": "casts", "again": "overflow", "twice": "overflow"},
+    ),
+    "body": (
+        """y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[8, 64] s) => (bool on, float[8, 64] next) {
+            on = Identity(go)  big = Mul(s, s)  root = Sqrt(big)  next = Add(root, two) }>""",
+        normal(8, 64, scale=1e3),
+        {"big": "overflow", "root": "overflow"},
+    ),
+    "loop state": (
+        """end = Loop(many, yes, x) <body = b (int64 i, bool go, float[8, 64] s) => (bool on, float[8, 64] next) {
+            on = Identity(go)  next = Mul(s, thousand) }>  logs = Log(end)  y = Sqrt(logs)""",
+        np.abs(normal(8, 64)) + 1,
+        {"end": "overflow", "next": "overflow", "logs": "overflow"},
+    ),
+}
+CONSTANTS = {"two": 2.0, "huge": 1e6, "thousand": 1e3, "first": 0, "trips": 2, "many": 3, "yes": True}
+
+
+def of_kind(kind):
+    nodes, x, _ = KINDS[kind]
+    used = {name: np.float32(v) if isinstance(v, float) else v for name, v in CONSTANTS.items() if name in nodes}
+    shape = list(x.shape)
+    return parse(f"g (float{shape} x) => (float{shape} y) {{ {nodes} }}", **used), {"x": x}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_loss_gets_just_the_nodes_that_it_needs(study, kind):
+    model, feeds = of_kind(kind)
+    report = study(model, feeds)
+    assert kept(report) == KINDS[kind][2]
+    assert true_error(model, report, feeds) < 1e-2
+
+
+def test_a_model_that_is_already_fp16_is_repaired_with_its_own_ends(study):
+    model = to_model(to_half(Graph.of_model(transformer(1)), keep_ends=False))
+    feeds = {"unit0": normal(4, 32, dtype=np.float16)}
+    report = study(model, feeds)
+    assert list(kept(report)) == ["square1", "mean1", "root1"]
+    repaired = onnx.load(report.directory / "workaround.onnx")
+    assert (repaired.graph.input, repaired.graph.output) == (model.graph.input, model.graph.output)
+    (expected,) = ReferenceEvaluator(transformer(1)).run(None, {"unit0": feeds["unit0"].astype(np.float32)})
+    assert relative_error(expected, ReferenceEvaluator(repaired).run(None, feeds)[0]) < 1e-2
+
+
+def test_a_plan_leaves_headroom_and_covers_the_one_hard_sample_among_many(study):
+    model, feeds = of_kind("moves")
+    samples = [{"x": np.full((8, 8), 20 + index, np.float32)} for index in range(20)]
+    assert study(model, samples).verdict == "agree"
+    assert "little headroom" in study(model, {"x": np.full((8, 8), 250, np.float32)}).notices[-1]
+    report = study(model, [*samples, feeds])
+    assert [sample.verdict for sample in report.samples] == ["agree"] * 20 + ["fault"]
+    assert true_error(model, report, {"x": feeds["x"] * report.precision.headroom}) < 1e-2
+
+
+def test_an_overflow_that_does_no_harm_keeps_no_node(study):
+    text = "g (float[64] x) => (float[64] y) { cube = Pow(x, three)  y = Tanh(cube) }"
+    report = study(parse(text, three=np.float32(3)), {"x": normal(64, scale=100)})
+    assert (report.exit_status, report.workaround, report.precision.kept) == (0, None, [])
+
+
+def test_bf16_is_offered_where_it_needs_no_islands(study):
+    model, feeds = transformer(1), sentences(1)
+    assert "bf16 meets the budget" in study(model, feeds, accuracy=["l2=5e-2"]).precision.explanation[-1]
+    assert study(model, feeds, accuracy=["l2=5e-2"], bf16=True).exit_status == 0
+    assert "bf16" not in " ".join(study(model, feeds, accuracy=["l2=2e-3"]).precision.explanation)
+
+
+@pytest.mark.parametrize("budget", ["l2=3e-4", "cosine=0.99999995", "psnr=76"])
+def test_a_tight_budget_is_met_short_of_fp32(study, budget):
+    model, feeds = transformer(gain=1), sentences(1)
+    report = study(model, feeds, accuracy=[budget])
+    assert 0 < len(report.precision.kept) < len(model.graph.node)
+    assert true_error(model, report, feeds[0]) < 4e-4
+
+
+def test_a_budget_that_only_fp32_meets_is_said_to(study):
+    report = study(transformer(), sentences(1), accuracy=["l2=1e-6"])
+    assert (report.exit_status, report.workaround.model) == (1, None)
+    assert "Nothing short of fp32 meets the budget of l2=1e-06" in report.summary
+    assert not (report.directory / "workaround.onnx").exists()
+
+
+def test_a_plan_that_the_backend_gets_wrong_is_not_handed_back(study):
+    report = study(transformer(), sentences(1), [{"effect": "shift", "nodes": ["y"]}])
+    assert (report.workaround.verified, report.workaround.model) == (False, None)
+
+
+@pytest.mark.parametrize("nodes", ["y = RandomNormalLike(x)", "y = acme.Warp(x)", "a = Abs(x) b = Neg(a) y = Log(b)"])
+def test_a_model_with_no_right_answer_is_inconclusive(study, nodes):
+    model = parse(f"g (float[4] x) => (float[4] y) {{ {nodes} }}", domains=["acme"])
+    assert study(model, {"x": normal(4)}).exit_status == 3
+
+
+def test_the_command_writes_a_report_that_opens_again(command, saved, tmp_path, monkeypatch):
+    np.savez("x.npz", **sentences(1)[0])
+    status, out, _ = command("precision", saved(transformer()), "--input=x.npz", "--backend=ort:cpu", "-o", "out")
+    assert status == 1
+    assert all(words in " ".join(out.split()) for words in ("3 RMS norms", "out/workaround.onnx", "weakly_typed.py"))
+    fields = json.loads((tmp_path / "out/report.json").read_text())["precision"]
+    assert fields["budget"] == {"l2": 0.01}
+    assert fields["kept"][1]["reason"] == "overflow: it handles the values of 'square1'"
+    report = load_report("out")
+    assert len(report.precision.kept) == 9
+    assert (tmp_path / "out/report.html").read_text().count('<rect class="island"') == 9
+    assert ranges_text(report.rows, 80).plain.count("▲") == 9 + 1
+
+    assert "--layerPrecisions=square1:fp32,mean1:fp32," in (tmp_path / "out/weakly_typed.sh").read_text()
+    monkeypatch.setitem(sys.modules, "tensorrt", trt := MagicMock())
+    layers = [SimpleNamespace(name=name, num_outputs=0, precision=None) for name in ("m0", "square1")]
+    runpy.run_path("out/weakly_typed.py")["hold_in_fp32"](layers, config := MagicMock())
+    assert [layer.precision for layer in layers] == [None, trt.float32]
+    config.set_flag.assert_any_call(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+
+
+@pytest.mark.parametrize("words", [["precision"], []])
+def test_an_unknown_metric_is_refused(command, saved, words):
+    status, _, error = command(*words, saved(transformer()), "--accuracy=mse=1")
+    assert (status, "no metric 'mse'" in error) == (2, True)
+
+
+def quantized(steps=None, weight_steps=None, relu=False):
+    """Six layers, and the float model. The steps replace well calibrated ones."""
+    floats = {f"w{i}": np.linalg.qr(normal(32, 32, seed=i))[0] for i in range(6)}
+    weights, layers = {"zero": np.int8(0), "low": np.int8(-128)}, ""
+    for i in range(6):
+        weights[f"s{i}"] = np.float32((steps or {}).get(i, 0.03))
+        weights[f"u{i}"] = np.float32((weight_steps or {}).get(i, 0.005))
+        weights[f"k{i}"] = np.rint(floats[f"w{i}"] / weights[f"u{i}"]).clip(-127, 127).astype(np.int8)
+        zero = "low" if relu and i == 2 else "zero"
+        layers += f"""q{i} = QuantizeLinear(t{i}, s{i}, {zero})  d{i} = DequantizeLinear(q{i}, s{i}, {zero})
+            v{i} = DequantizeLinear(k{i}, u{i}, zero)  t{i + 1} = MatMul(d{i}, v{i})\n"""
+    plain = " ".join(
+        f"a{i} = {'Relu' if relu and i == 2 else 'Identity'}(t{i}) t{i + 1} = MatMul(a{i}, w{i})" for i in range(6)
+    )
+    head = "g (float[16, 32] t0) => (float[16, 32] t6)"
+    return parse(f"{head} {{ {layers} }}", 19, **weights), parse(f"{head} {{ {plain} }}", 19, **floats)
+
+
+ACTIVATIONS = {"t0": normal(16, 32)}
+LOOSE = {"accuracy": ["l2=0.06"], "opt_level": 0}
+
+
+def test_the_harmful_quantisers_are_ranked_with_their_kind_of_error(study):
+    assert study(quantized()[0], ACTIVATIONS, **LOOSE).exit_status == 0
+    report = study(quantized({1: 0.5, 4: 0.004})[0], ACTIVATIONS, **LOOSE)
+    assert list(kept(report).items()) == [("q4", "clipping"), ("q1", "coarse step")]
+    assert "lost to quantisation, and no fault of" in report.summary
+    assert report.workaround.verified
+    left = [node.op_type for node in onnx.load(report.directory / "workaround.onnx").graph.node]
+    assert (left.count("QuantizeLinear"), left.count("DequantizeLinear")) == (4, 10)
+
+
+def test_weights_count_only_with_the_float_model(study, saved):
+    model, original = quantized(weight_steps={3: 0.1})
+    assert study(model, ACTIVATIONS, **LOOSE).exit_status == 0
+    report = study(model, ACTIVATIONS, float_model=saved(original), **LOOSE)
+    assert kept(report) == {"v3": "coarse step"}
+    assert true_error(original, report, ACTIVATIONS) < 0.06
+
+
+def test_a_pair_that_does_the_work_of_a_relu_leaves_one_behind(study, saved):
+    model, original = quantized({2: 0.5}, relu=True)
+    for options in ({}, {"float_model": saved(original)}):
+        report = study(model, ACTIVATIONS, **options, **LOOSE)
+        assert kept(report) == {"q2": "coarse step"}
+        assert true_error(original, report, ACTIVATIONS) < 0.06
+
+
+def test_a_backend_that_computes_a_quantised_model_wrongly_is_told_apart(study):
+    report = study(quantized()[0], ACTIVATIONS, [{"effect": "shift", "nodes": ["t6"], "by": 2}], **LOOSE)
+    assert "computes the quantised model wrongly" in report.summary
+    assert (report.exit_status, report.precision.kept, report.workaround.model) == (1, [], None)
+
+
+def test_a_float_model_that_does_not_match_is_refused(study, saved):
+    model, original = quantized()
+    original.graph.node[-1].input[1] = "w0"
+    for other, words in ((original, "still differ by"), (transformer(), "its inputs are 'unit0', not 't0'")):
+        with pytest.raises(InputError, match=f"does not match.*{words}"):
+            study(model, ACTIVATIONS, float_model=saved(other))
+    with pytest.raises(InputError, match="--float-model is for a model with QuantizeLinear"):
+        study(original, ACTIVATIONS, float_model=saved(original))
+
+
+def test_quantisers_and_fp16_are_planned_together(study):
+    model = quantized({1: 0.5})[0]
+    report = study(model, ACTIVATIONS, fp16=True, **LOOSE)
+    assert (kept(report), report.precision.format) == ({"q1": "coarse step"}, "int8 and fp16")
+    weights = onnx.load(report.directory / "workaround.onnx").graph.initializer
+    assert {tensor.data_type for tensor in weights} == {onnx.TensorProto.INT8, onnx.TensorProto.FLOAT16}
+
+
+def test_the_main_command_goes_from_many_overflows_straight_to_the_plan(run):
+    model = transformer()
+    report = run(model, sentences(2), STRICT, fp16=True, workaround=True)
+    (finding,) = report.findings
+    assert (finding.blame, finding.cause.name, finding.symptom.name) == ("overflow", "square1", "unit1")
+    assert ([node.name for node in finding.also], finding.verified) == (["square2", "square3"], True)
+    assert report.whole_model_builds <= 4
+    assert (report.workaround.verified, len(report.precision.kept)) == (True, 9)
+    assert true_error(model, report, sentences(1, 5)[0]) < 1e-2
+    assert all(row.simulated for row in report.rows)
+
+
+def test_a_wrong_node_under_an_overflow_is_reported_too(run):
+    faults = [*STRICT, {"effect": "shift", "nodes": ["y"]}]
+    report = run(transformer(), sentences(1), faults, fp16=True)
+    found = [(finding.cause.name, finding.blame, finding.verified) for finding in report.findings]
+    assert found == [("square1", "overflow", True), ("y", "backend", True)]
+
+
+@pytest.mark.parametrize("node", ["square1", "root2", "unit1", "m1"])
+def test_a_wrong_node_is_never_called_an_overflow(run, node):
+    """ONNX Runtime computes these norms in fp32, so on this backend they do not overflow."""
+    report = run(transformer(), sentences(1), [{"effect": "zero", "nodes": [node]}], fp16=True)
+    assert (node, "backend") in [(finding.cause.name, finding.blame) for finding in report.findings]
+
+
+def test_a_budget_makes_rounding_a_fault(run):
+    model, feeds = transformer(gain=1), sentences(1)
+    assert run(model, feeds, STRICT, fp16=True, accuracy=["l2=1e-2"]).verdict == "agree"
+    report = run(model, feeds, STRICT, fp16=True, accuracy=["l2=3e-4"], workaround=True)
+    assert (report.verdict, report.findings, report.samples[0].verdict) == ("fault", [], "fault")
+    assert "That is fp16 rounding" in report.summary
+    assert report.workaround.verified
+    assert true_error(model, report, feeds[0]) < 3e-4
+
+
+def test_a_harmless_mask_leaves_no_overflow_in_the_table(run):
+    text = """g (float[4, 8] x, float[4, 8] hide) => (float[4, 8] y) {
+        mask = Mul(hide, lowest)  twice = Add(mask, mask)  scores = Add(x, twice)  y = Softmax(scores) }"""
+    feeds = {"x": normal(4, 8), "hide": np.tile(np.arange(8) > 4, (4, 1)).astype(np.float32)}
+    report = run(parse(text, lowest=np.float32(-1e9)), feeds, STRICT, fp16=True)
+    assert (report.verdict, {row.status for row in report.rows}) == ("agree", {"ok"})
+
+
+def test_rows_that_the_backend_cannot_give_are_simulated(run, monkeypatch):
+    monkeypatch.setattr(Scan, "_scan", lambda scan, nodes: False)
+    report = run(transformer(gain=1), sentences(1), fp16=True)
+    simulated = [row for row in report.rows if row.simulated]
+    assert len(simulated) == len(report.rows)
+    assert all(row.status == "unchecked" and 0 < row.accumulated < 1e-2 for row in simulated)
