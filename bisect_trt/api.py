@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from .core.errors import InputError, machine_errors
 from .core.results import Report
 from .core.text import quoted
-from .options import BISECT_ONLY, Options, PathLike, check_options
+from .options import BISECT_ONLY, Options, PathLike, check_options, with_pasted
 from .report.folder import claim_folder, release_folder
 from .supervisor import scratch_folder, supervise
 from .task import Command, InterruptibleClock, Progress, Task
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def bisect(
-    model: PathLike,
+    model: PathLike | None,
     inputs: Source | Sequence[Source] | None = None,
     output: PathLike | None = None,
     options: Options | None = None,
@@ -30,6 +30,7 @@ def bisect(
     """Find where a backend gets `model` wrong, write the report folder `output`, and return the report.
 
     `inputs` is a path, a mapping of names to arrays, or a list of those; with none, seeded random data is used.
+    `model` may be None if `options.from_command` names one.
     `progress` is called with each phase and the number of builds so far.
 
     The run has a process of its own. Raises InputError for a model, data or options that cannot be used, and
@@ -40,7 +41,7 @@ def bisect(
 
 
 def precision(
-    model: PathLike,
+    model: PathLike | None,
     inputs: Source | Sequence[Source] | None = None,
     output: PathLike | None = None,
     options: Options | None = None,
@@ -56,7 +57,7 @@ def precision(
 
 def bisect_with(
     execute: Callable[[Task, Progress], Report],
-    model: PathLike,
+    model: PathLike | None,
     inputs: Source | Sequence[Source] | None = None,
     output: PathLike | None = None,
     options: Options | None = None,
@@ -65,7 +66,7 @@ def bisect_with(
 ) -> Report:
     """`execute` is `supervise`, or `run.execute` to stay in this process."""
     clock = InterruptibleClock()
-    options = options or Options()
+    model, inputs, options = with_pasted(model, inputs, options or Options())
     check_options(options)
     _check_command(options, command)
     for path in (model, output or Path.cwd(), options.engine, *options.plugins):

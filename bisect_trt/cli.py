@@ -15,7 +15,8 @@ from typing import Any, TextIO
 from .api import bisect_with
 from .backends import BACKENDS
 from .config.build import FLAGS
-from .core.errors import BisectError, SetupError, machine_errors
+from .config.command import our_spelling, read_command
+from .core.errors import BisectError, InputError, SetupError, machine_errors
 from .core.results import Report
 from .core.text import printable
 from .core.version import VERSION
@@ -118,10 +119,18 @@ def _fail(message: str, status: int) -> int:
 def _bisect(words: list[str], search: Callable[..., Report], command: Command = "bisect") -> int:
     parser = _parser(command)
     given, extra = parser.parse_known_args(words)
+    for word in extra:
+        if ours := our_spelling(word):
+            flag = printable(word.partition("=")[0])
+            raise InputError(f"{flag} is another tool's flag. Use {ours}, or paste the whole line into --from-command.")
+    if given.model is given.from_command is None:
+        parser.error("the following arguments are required: MODEL")
     if extra:
         hint = ". Put a glob in quotes, as in --input 'data/*.npy'" if all(map(os.path.exists, extra)) else ""
         parser.error(f"unrecognized arguments: {printable(' '.join(extra[:8]))}{hint}")
     options = Options(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Options)})
+    if options.from_command is not None:
+        print(printable(read_command(options.from_command).describe()), file=sys.stderr)
     try:
         with progress_line(make_console(stderr=True)) as progress:
             report = search(given.model, given.input, given.output, options, progress, command)
@@ -171,7 +180,7 @@ def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="the .onnx file")
+    add("model", metavar="MODEL", nargs="?", help="the .onnx file")
     add(
         "--input",
         metavar="DATA",
@@ -206,6 +215,7 @@ def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
     add("--plugins", metavar="LIB", action="append", default=[], help="load a plugin library into the backend")
 
     add = parser.add_argument_group("build settings; give those of your own engine").add_argument
+    add("--from-command", metavar="LINE", help="your trtexec or Polygraphy line, in quotes; it is read, never run")
     for name, flag in FLAGS.items():
         if flag.parse:
             add(flag.ours, dest=name, metavar=flag.metavar, help=flag.help)

@@ -8,27 +8,31 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from .backends import backend_named
 from .backends.pool import Pool
 from .compare.judgement import Tolerance
+from .config.build import FLAGS as BUILD_FLAGS
 from .config.build import BuildConfig, parsed
 from .config.spellings import our_flags
-from .config.values import parse_size
+from .config.values import parse_size, parse_types
 from .core.clock import OutOfTime
-from .core.errors import InputError, SetupError
+from .core.errors import SetupError
 from .core.results import Report
 from .core.text import counted
 from .core.version import VERSION
+from .data import Sample
 from .data.dataset import Dataset
-from .data.load import find_inputs
+from .data.load import StoredSample, find_inputs
 from .data.script import run_script
+from .model.build_config import FLOAT_TYPES, fit_config
 from .model.graph import Graph
 from .model.load import load_model
-from .model.operators import is_quantizing
 from .model.profile import FLAGS, parse_shapes
 from .model.spec import TensorSpec
+from .options import pasted_line, saves_timings
 from .probe.checker import Checker, precision_of
 from .probe.comparison import Judge
 from .probe.prober import Prober
@@ -49,6 +53,8 @@ class Session:
         self._task = task
         self._progress = progress
         self._probers: list[Prober] = []
+        self._pasted = pasted_line(task.options)
+        self._notices = [self._pasted.describe()] if task.options.from_command else []
 
     def close(self) -> None:
         for prober in self._probers:
@@ -65,11 +71,14 @@ class Session:
         prober = self.start_backend(options.python)
         self.progress("Loading the model")
         graph = load_model(self._task.model)
-        config = _with_int8(config, graph, prober.kind.has_builder)
+        config, notices = fit_config(config, graph, prober.kind.has_builder)
+        if self._pasted.best and prober.runtime.has(BUILD_FLAGS["bf16"]):
+            config = dataclasses.replace(config, bf16=True)
+        self._notices += notices + _workspace_notice(options)
         prober.expect(graph, run=not options.build_only)
         tolerance = None if options.atol is options.rtol is None else Tolerance(options.atol or 0, options.rtol or 0)
         try:
-            cases = self._cases(graph)
+            cases = self._cases(graph, config)
             self.progress("Recording the reference")
             judge = Judge(Reference(options.reference, self.clock), precision_of(config, prober.kind), tolerance)
             studies(self, Checker(prober, judge, config, self._task.scratch, budget, self.progress), cases)
@@ -88,6 +97,7 @@ class Session:
         plugins = [str(Path(path).resolve()) for path in options.plugins]
         pool = Pool(backend_named(options.backend), options, folder, self.clock, str(python or ""), plugins)
         self._probers.append(Prober(pool, options.timeout))
+        self._probers[-1].saves_timings = saves_timings(options)
         return self._probers[-1]
 
     def progress(self, phase: str) -> None:
@@ -96,7 +106,8 @@ class Session:
     def describe_sides(self, checker: Checker) -> None:
         """Waits for the backend to load."""
         report, runtime, reference = self.report, checker.runtime, checker.judge.reference
-        runtime.check(checker.config)
+        if unused := runtime.check(checker.config):
+            self._notices.append(f"{runtime.label} has no use for {', '.join(unused)}.")
         report.backend, report.reference, report.flags = runtime.label, reference.label, our_flags(checker.config)
         facts = {"backend": runtime.label, "reference": reference.label, "bisect-trt": VERSION}
         report.environment = facts | runtime.machine | runtime.packages
@@ -113,20 +124,30 @@ class Session:
             f"{verdicts['agree']:,} passed{failed}."
         )
 
-    def _cases(self, graph: Graph) -> Dataset:
+    def _cases(self, graph: Graph, config: BuildConfig) -> Dataset:
         options, specs = self.options, [TensorSpec.of(info) for info in graph.inputs]
         texts = options.min_shapes, options.opt_shapes, options.max_shapes
         low, best, high = given = [parse_shapes(text, flag, specs) for text, flag in zip(texts, FLAGS, strict=True)]
         dynamic = {spec.name for spec in specs if spec.dynamic}
+        best = best | parse_shapes(self._pasted.shapes, "--shapes", specs)
         hints = {name: shape for name, shape in (high | low | best).items() if name in dynamic}
         script = options.data_loader_script
         sources = [*self._task.sources, *([run_script(script, self._task.scratch, self.clock)] if script else [])]
+        # Data is read in the types that the engine takes, which are those of raw files made for it.
+        types = parse_types(config.input_types)
+        bound = [
+            dataclasses.replace(spec, dtype=FLOAT_TYPES.get(types.get(spec.name, ""), spec.dtype)) for spec in specs
+        ]
+        samples = find_inputs(sources, bound, hints)
+        if types:
+            samples = [StoredSample(stored.name, partial(_in_model_types, stored, specs)) for stored in samples]
         # The path is not resolved: in a Hugging Face cache, the external data lies beside the link.
-        return Dataset(graph, self._task.model.absolute(), find_inputs(sources, specs, hints), given)
+        return Dataset(graph, self._task.model.absolute(), samples, given)
 
     def _save(self) -> Report:
         report, prober = self.report, self._probers[0]
         report.probes, report.whole_model_builds = prober.builds, prober.whole_builds
+        report.notices[:0] = dict.fromkeys(self._notices)
         report.warnings = list(prober.warnings)[:100]
         report.seconds = round(self.clock.elapsed, 2)
         self.close()
@@ -137,11 +158,14 @@ class Session:
         return report
 
 
-def _with_int8(config: BuildConfig, graph: Graph, has_builder: bool) -> BuildConfig:
-    if config.int8 and not graph.quantized:
-        raise InputError(
-            "--int8 needs a model with QuantizeLinear and DequantizeLinear nodes, since a calibrated engine has "
-            "no exact reference. Quantise the model first, or drop --int8."
-        )
-    # A weakly typed builder refuses Q/DQ nodes without the flag, so no engine of this model can have lacked it.
-    return dataclasses.replace(config, int8=config.int8 or (has_builder and any(map(is_quantizing, graph.nodes))))
+def _in_model_types(stored: StoredSample, specs: list[TensorSpec]) -> Sample:
+    sample = stored.read()
+    arrays = {spec.name: sample.arrays[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+    return dataclasses.replace(sample, arrays=arrays)
+
+
+def _workspace_notice(options: BuildConfig) -> list[str]:
+    size = str(options.workspace)
+    if not size.isdigit() or int(size) >= 2**20:
+        return []
+    return [f"--workspace {size} is {size} bytes, where trtexec would read MiB. For that, write {size}M."]

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-import sys
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import Mock
 
 import onnx
@@ -92,9 +93,14 @@ def config_with(name):
     return parsed(Options(**{name: ROWS[name][0]}))
 
 
-def check_read_back(kind, monkeypatch):
+def in_a_new_process(kind):
+    """Polygraphy picks between TensorRT and TensorRT-RTX once, when it is imported."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(check_read_back, kind).result()
+
+
+def check_read_back(kind):
     """Returns the flags that this runtime has. Each is off in a default config, and on once it is asked for."""
-    monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch"))
     runner = TrtRunner(kind.module, kind.worker_start()["classes"], [], has_gpu=not issubclass(kind, TensorRTRTX))
     runtime, trt = kind(**runner.describe()), runner.trt
 
@@ -112,15 +118,15 @@ def check_read_back(kind, monkeypatch):
     return present
 
 
-def test_each_flag_is_read_back_from_tensorrt_rtx(rtx, monkeypatch):
-    assert check_read_back(TensorRTRTX, monkeypatch) == ROWS.keys() - WEAK - {"timing_cache", "strongly_typed"}
+def test_each_flag_is_read_back_from_tensorrt_rtx(rtx):
+    assert in_a_new_process(TensorRTRTX) == ROWS.keys() - WEAK - {"timing_cache", "strongly_typed"}
 
 
 @pytest.mark.gpu
-def test_each_flag_is_read_back_from_tensorrt(monkeypatch):
+def test_each_flag_is_read_back_from_tensorrt():
     not_in_all = {"bf16", "fp8", "strongly_typed", "tactic_shared_memory", "timing_cache", "use_gpu"}
     weak = hasattr(pytest.importorskip("tensorrt").BuilderFlag, "FP16")
-    assert check_read_back(TensorRT, monkeypatch) >= ROWS.keys() - not_in_all - (set() if weak else WEAK)
+    assert in_a_new_process(TensorRT) >= ROWS.keys() - not_in_all - (set() if weak else WEAK)
 
 
 def test_every_flag_has_a_row_here():
@@ -133,7 +139,8 @@ def test_each_flag_is_spelt_for_the_command_and_for_trtexec(command, saved, name
     assert trtexec_flags(config) == [ROWS[name][1]]
     if name not in ("bf16", "int8"):
         _, out, err = command(saved(parse(MODEL)), "--backend", "ort:cpu", "--json", *our_flags(config))
-        assert json.loads(out)["flags"] == our_flags(config), err
+        implied = ["--precision-constraints=obey"] * name.startswith("layer_")
+        assert json.loads(out)["flags"] == implied + our_flags(config), err
 
 
 def test_polygraphy_is_told_of_tf32_since_it_turns_that_off():

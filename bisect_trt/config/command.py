@@ -65,7 +65,7 @@ _OUR_ADVICE = {
 
 
 @dataclass
-class Command:
+class Pasted:
     """`options` are fields of Options. `shapes` size the data, and `best` asks for bf16 where the builder has it."""
 
     model: str | None = None
@@ -93,10 +93,10 @@ class Command:
         )
 
 
-def read_command(line: str) -> Command:
+def read_command(line: str) -> Pasted:
     program, variables, words = _find_program(line)
     tool = "polygraphy" if program == "polygraphy" else "trtexec"
-    command = Command()
+    command = Pasted()
     given = _polygraphy_flags(words, command) if tool == "polygraphy" else _trtexec_flags(words, command)
     given = {flag: items for flag, items in given.items() if not _DEFAULTS.fullmatch(f"{flag}={','.join(items)}")}
     fields, left = read_flags(tool, given)
@@ -136,7 +136,12 @@ def our_spelling(word: str) -> str | None:
     }
     for flags in _SHAPES.values():
         ours |= dict(zip(flags, ("--min-shapes", "--opt-shapes", "--max-shapes", "--opt-shapes"), strict=True))
-    ours |= {"--onnx": "MODEL", "--loadEngine": "--engine", "--plugins": "--plugins", "--tf32": "nothing: TF32 is on"}
+    ours |= {
+        "--onnx": "MODEL",
+        "--loadEngine": "--engine",
+        "--plugins": "--plugins",
+        "--tf32": "no flag, since TF32 is on",
+    }
     ours |= dict.fromkeys(("--loadInputs", "--load-inputs"), "--input")
     flag = word.partition("=")[0]
     return ours.get(_ALIASES.get(flag, flag)) if flag else None
@@ -161,7 +166,7 @@ def _find_program(line: str) -> tuple[str, dict[str, str], list[str]]:
     return found[0][0], variables, found[0][1]
 
 
-def _trtexec_flags(words: list[str], command: Command) -> Given:
+def _trtexec_flags(words: list[str], command: Pasted) -> Given:
     given: Given = {}
     for word in words:
         flag, _, value = word.partition("=")
@@ -178,7 +183,7 @@ def _trtexec_flags(words: list[str], command: Command) -> Given:
     return given
 
 
-def _polygraphy_flags(words: list[str], command: Command) -> Given:
+def _polygraphy_flags(words: list[str], command: Pasted) -> Given:
     if words[0] not in ("run", "convert"):
         raise InputError(f"--from-command reads `polygraphy run` and `polygraphy convert`, not {quoted(words[0])}.")
     given: Given = {}
@@ -212,7 +217,7 @@ def _polygraphy_flags(words: list[str], command: Command) -> Given:
     return given
 
 
-def _read_shapes(tool: str, left: Given, command: Command) -> None:
+def _read_shapes(tool: str, left: Given, command: Pasted) -> None:
     """A bound that is left out is taken from the other shapes in the line, as each tool does."""
     low, best, high, data = (_shapes(flag, left.pop(flag, [])) for flag in _SHAPES[tool])
     # The last of each list that has an input wins.

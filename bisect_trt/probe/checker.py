@@ -138,6 +138,8 @@ class Checker:
         elif probe.ratio > 1:
             probe.failure = Failure(judgements[probe.worst_output].kind or "mismatch")
             probe.rate = sum(count for found, _, count in rated if worst(found) > 1) / sum(item[2] for item in rated)
+        else:
+            probe.doubt = result.message or None
         return probe
 
     def may_lose_range(self, comparison: Comparison) -> bool:

@@ -23,6 +23,7 @@ from ..config.build import BuildConfig, held_in_fp32
 from ..core.text import quoted
 from ..model.graph import Graph
 from ..model.precision import ConversionError, to_half
+from ..model.profile import full_profile
 from ..model.save import save_model
 from ..model.spec import TensorSpec
 from ..model.values import is_packed
@@ -65,6 +66,7 @@ class Prober:
     def __init__(self, pool: Pool, timeout: float | None = None) -> None:
         self.builds = 0
         self.whole_builds = 0
+        self.saves_timings = True  # Otherwise the file of --timing-cache is only read.
         self.warnings: dict[str, None] = {}
         self.kind, self.plugins = pool.kind, pool.plugins
         build, run = timeout or BUILD_TIMEOUT, timeout or RUN_TIMEOUT
@@ -95,7 +97,9 @@ class Prober:
 
     def as_built(self, graph: Graph, config: BuildConfig) -> Graph:
         """The graph that the backend gets."""
-        return to_half(graph, config.bf16, held_in_fp32(config)) if self.runtime.converts(config) else graph
+        if not self.runtime.converts(config):
+            return graph
+        return to_half(graph, config.bf16, held_in_fp32(config, (node.name for node in graph.nodes)))
 
     def run(self, request: Request) -> Result:
         """The result of a request with one sample."""
@@ -153,11 +157,14 @@ class Prober:
         job = {
             "model": str(model),
             "engine": request.engine and str(request.engine),
-            "config": self.runtime.worker_config(request.config, request.profile),
+            "config": self.runtime.worker_config(
+                request.config, request.profile and full_profile(graph, request.profile, feeds)
+            ),
             "profile": request.profile,
             "feeds": write_tensors(folder / "feeds", {name: (a, a.dtype.name) for name, a in feeds.items()}),
             "results": f"{folder}-results",
             "run": runs and unrunnable is None,
+            "saves_timings": self.saves_timings,
             "parse_only": request.until == "parse",
             **{name: getattr(request, name) for name in ("runs", "timed", "inspect", "cached", "keep", "slot")},
         }

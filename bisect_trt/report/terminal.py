@@ -75,7 +75,8 @@ def cells(row: Row) -> tuple[str, ...]:
         "-" if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}" for share in (row.zeros, row.nonfinite)
     )
     errors = ("~" * row.simulated + error_text(error) for error in (row.local, row.accumulated))
-    return printable(row.name), printable(row.op_type), shape_text(row.shape), *errors, *shares, printable(row.status)
+    operator = f"{row.op_type} on {row.provider}" if row.provider else row.op_type
+    return printable(row.name), printable(operator), shape_text(row.shape), *errors, *shares, printable(row.status)
 
 
 def print_report(report: Report, console: Console, every_row: bool = False) -> None:

@@ -9,6 +9,7 @@ from ..core.text import quoted, shape_text
 from ..data.dataset import Dataset
 from ..studies.caveats import caveats
 from ..studies.locate.investigation import Investigation
+from ..studies.providers import mark_providers
 from ..studies.samples import Samples
 from .sentences import agreement
 
@@ -19,6 +20,8 @@ def conclude(
     """`stopped` says why the search ended early and how far it got, if it did."""
     _mark_rows(investigation)
     report.rows = list(investigation.rows.values())
+    if investigation.whole is not None and investigation.checker.runtime.has_builder:
+        report.notices += mark_providers(report.rows, investigation.whole.result)
     title, doubt = investigation.checker.runtime.title, investigation.doubt
     doubt = stopped or doubt
     if report.findings or report.diagnoses:
