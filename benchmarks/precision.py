@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
+from onnx.version_converter import convert_version
 
 import bisect_trt
 from bisect_trt.backends import backend_named
@@ -60,7 +61,8 @@ def measure(prober, graph, config, samples, expected):
         actual = [result.outputs[graph.output_names[0]] for result in results]
     elif results[0].status == "built":
         with np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(to_model(graph))
+            model = to_model(graph)
+            evaluator = ReferenceEvaluator(convert_version(model, 19) if graph.quantized else model)
             actual = [evaluator.run(None, feeds)[0] for feeds in samples]
     else:
         return f"{results[0].status}: {results[0].message[:300]}"
@@ -75,7 +77,7 @@ def compare(name, folder, report, prober, quick):
     weak = prober.runtime.weakly_typed
     if name.endswith("int8"):
         print("the plan:", measure(prober, repaired, BuildConfig(int8=weak), samples, expected))
-        print(f"products in float: {float_products(repaired)}; {peer}")
+        print(f"{report.precision.evaluations} evaluations, {float_products(repaired)} products in float; {peer}")
         return
     mixed = MixedPrecision(model, FLOAT16)
     plans = {"the plan": {node.name for node in report.precision.kept}, peer["tool"]: set(peer["kept"])}

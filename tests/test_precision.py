@@ -246,7 +246,7 @@ def test_an_unknown_metric_is_refused(command, saved, words):
     assert (status, "no metric 'mse'" in error) == (2, True)
 
 
-def quantized(steps=None, weight_steps=None, relu=False):
+def quantized(steps=None, weight_steps=None, relu=False, opset=19):
     """Six layers, and the float model. The steps replace well calibrated ones."""
     floats = {f"w{i}": np.linalg.qr(normal(32, 32, seed=i))[0] for i in range(6)}
     weights, layers = {"zero": np.int8(0), "low": np.int8(-128)}, ""
@@ -261,7 +261,7 @@ def quantized(steps=None, weight_steps=None, relu=False):
         f"a{i} = {'Relu' if relu and i == 2 else 'Identity'}(t{i}) t{i + 1} = MatMul(a{i}, w{i})" for i in range(6)
     )
     head = "g (float[16, 32] t0) => (float[16, 32] t6)"
-    return parse(f"{head} {{ {layers} }}", 19, **weights), parse(f"{head} {{ {plain} }}", 19, **floats)
+    return parse(f"{head} {{ {layers} }}", opset, **weights), parse(f"{head} {{ {plain} }}", opset, **floats)
 
 
 ACTIVATIONS = {"t0": normal(16, 32)}
@@ -274,6 +274,7 @@ def test_the_harmful_quantisers_are_ranked_with_their_kind_of_error(study):
     assert list(kept(report).items()) == [("q4", "clipping"), ("q1", "coarse step")]
     assert "lost to quantisation, and no fault of" in report.summary
     assert report.workaround.verified
+    assert report.rows[-1].accumulated == pytest.approx(report.precision.error_before, rel=0.05)
     left = [node.op_type for node in onnx.load(report.directory / "workaround.onnx").graph.node]
     assert (left.count("QuantizeLinear"), left.count("DequantizeLinear")) == (4, 10)
 

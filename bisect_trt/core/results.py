@@ -96,7 +96,10 @@ class Measurement:
 
 @dataclass
 class PrecisionReport:
-    """The errors are in the budget's first metric. `files` have the plan's settings for weakly typed builders."""
+    """The errors are in the budget's first metric. `files` have the plan's settings for weakly typed builders.
+
+    `evaluations` counts the reference's runs, in passes over all the samples.
+    """
 
     budget: dict[str, float]
     format: str
@@ -104,6 +107,7 @@ class PrecisionReport:
     error_after: float | None = None
     kept: list[KeptNode] = field(default_factory=list)
     minimal: bool = True
+    evaluations: float = 0.0
     headroom: float | None = None
     explanation: list[str] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)

@@ -11,7 +11,7 @@ from ..core.results import PrecisionReport, Report, Row
 from ..core.text import scores_text, size_text
 
 COLUMNS = ("model", "from", "error", "engine", "latency")
-SIMULATED = "Errors marked ~ are from a simulation of 16 bits on the reference, and not from the backend."
+SIMULATED = "Errors marked ~ are from a simulation of low precision on the reference, and not from the backend."
 FP16_LIMITS = {"largest fp16": FP16_MAX, "least normal fp16": 2.0**-14}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 from dataclasses import dataclass, field
 
 from ...backends.result import Result
@@ -16,6 +17,10 @@ from ...model.values import widen
 from ...probe.checker import Checker
 from ...probe.request import Request
 from .simulation import Simulation
+
+_TYPED = ("Inputs", "Outputs", "Weights")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -56,9 +61,6 @@ class Engine:
         return Measurement(name, "run" if self.scores else "build", self.scores or {}, self.size, latency)
 
 
-_TYPED = ("Inputs", "Outputs", "Weights")
-
-
 class Engines:
     """The user's own file builds in the background where builds overlap, and a plan's engine beside it."""
 
@@ -85,6 +87,7 @@ class Engines:
             engine.results.append(prober.run(dataclasses.replace(request, samples=[case.feeds], profile=case.profile)))
         if engine.results[-1].status == "ran":
             engine.scores = self._simulation.score(map(engine.outputs, range(len(cases))))
+        _log.debug("%s, %d layers in 16 bits", engine.measurement(request.slot or "as is"), engine.half_layers)
         return engine
 
     def time(self, engine: Engine) -> None:

@@ -52,6 +52,7 @@ def precision_record(
     budget, proposal, name = repairs.simulation.budget, proof.proposal, format_name(repairs)
     metric = next(iter(budget.limits))
     record = PrecisionReport(dict(budget.limits), name, before[metric])
+    record.evaluations = round(repairs.simulation.runs / len(repairs.simulation.cases), 1)
     record.measurements = [
         *_measured("fp32", proof.fp32),
         Measurement(f"plain {name}", "simulation", repairs.scores),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from dataclasses import dataclass, field
 
 from ...config.build import BuildConfig, holding_in_fp32
@@ -20,6 +21,8 @@ _MOST_BUILDS = 3
 _MOST_ROUNDING_GAP = 10
 # An engine also holds code, so only a larger saving than this is sure to show in its size.
 _VISIBLE_SAVING = 2**21
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -79,6 +82,7 @@ class Prover:
             config = runtime.after_conversion(config)
         if self.last and (self.last[0].kept, self.last[1].request.config) == (proposal.kept, config):
             return False
+        _log.debug("%s gives %s in simulation", margin, proposal.scores)
         checker.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
         self.last = proposal, self._engines.measure(self._engines.request(config, proposal.graph))
         return True

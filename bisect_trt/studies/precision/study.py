@@ -178,5 +178,8 @@ class PrecisionStudy:
         recording = self._checker.record(self._simulation.cases[index])
         rows = blank_rows(recording)
         add_ranges(rows, self._repairs, proof.proposal)
+        if dequantizer := self._repairs.dequantizer:
+            unquantized = dequantizer.quantizers.without(dequantizer.removable)
+            recording = self._checker.record(Case(unquantized, recording.case.feeds))
         add_simulated(rows, self._repairs, recording, index)
         report.sample, report.rows = names[index], list(rows.values())

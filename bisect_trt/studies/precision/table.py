@@ -57,11 +57,13 @@ def add_ranges(rows: Mapping[Node, Row], repairs: Repairs, proposal: Proposal | 
                 row.status = "overflow" if kind == "overflow" else "underflow" if kind == "underflow" else row.status
 
 
-def add_simulated(rows: Mapping[Node, Row], repairs: Repairs, recording: Recording, index: int) -> bool:
-    """Fill the rows that the backend gave no values for, from sample `index`. Say whether there were any."""
+def add_simulated(rows: Mapping[Node, Row], repairs: Repairs, recording: Recording, index: int) -> None:
+    """Fill the rows that the backend gave no values for, from sample `index`, whose truth is in `recording`."""
     blank = {row.outputs[0]: row for row in rows.values() if row.accumulated is None and row.status != "ok"}
-    if not any(row.dtype.startswith(("float", "bfloat")) for row in blank.values()) or repairs.half is None:
-        return False
+    if not any(row.dtype.startswith(("float", "bfloat")) for row in blank.values()) or not (
+        repairs.planner or repairs.dequantizer
+    ):
+        return
     simulation, graph = repairs.simulation, repairs.as_is
     hook = _LocalErrors(simulation.rounding())
     local: dict[str, float] = {}
@@ -69,14 +71,13 @@ def add_simulated(rows: Mapping[Node, Row], repairs: Repairs, recording: Recordi
         for node, outputs in simulation.reference.walk(graph, graph.nodes, simulation.lookup(graph, index), hook):
             local[node.name] = hook.errors.get(node.name, 0.0)
             for name, value in outputs.items():
-                if name in blank and value.is_float and value.data.size:
+                if name in blank and name in recording.values and value.is_float and value.data.size:
                     row, expected, array = blank[name], recording.lookup(name).data, value.data
-                    row.simulated, row.local = True, local.get(row.name, local[node.name])
+                    row.simulated, row.local = True, local.get(row.name, local[node.name]) if repairs.planner else None
                     row.accumulated = relative_error(expected, array)
                     row.zeros = 1 - np.count_nonzero(array) / array.size
                     row.nonfinite = 1 - np.count_nonzero(np.isfinite(array)) / array.size
                     row.detail = describe(name, expected, array, len(rows) <= _MOST_DETAILED_ROWS)
-    return any(row.simulated for row in blank.values())
 
 
 def clear_harmless_range(rows: Mapping[Node, Row]) -> None:

@@ -1,0 +1,25 @@
+"""Plans on real TensorRT."""
+
+import pytest
+from test_gpu import PYTHON, needs_tensorrt  # noqa: F401
+from test_precision import ACTIVATIONS, kept, quantized, sentences, transformer
+
+from bisect_trt import Options, precision
+
+pytestmark = pytest.mark.gpu
+
+
+def test_islands_hold(saved, tmp_path):
+    report = precision(
+        saved(transformer(1)), sentences(2), tmp_path / "out", Options(backend="tensorrt", python=PYTHON)
+    )
+    assert (list(kept(report)), report.workaround.checked) == (["square1", "mean1", "root1"], "run")
+    ran = [item for item in report.precision.measurements if item.source == "run"]
+    assert [item.name for item in ran] == ["fp32", "plain fp16", "the plan"]
+    assert all(item.engine_bytes and item.latency_ms for item in ran)
+
+
+def test_a_harmful_quantiser_goes(saved, tmp_path):
+    options = Options(backend="tensorrt", python=PYTHON, accuracy=["l2=0.06"])
+    report = precision(saved(quantized({4: 0.004}, opset=17)[0]), ACTIVATIONS, tmp_path / "out", options)
+    assert (kept(report), report.workaround.checked) == ({"q4": "clipping"}, "run"), report.summary
