@@ -50,6 +50,7 @@ LINES = [
         },
     ),
     ("trtexec --onnx=m.onnx --fp16 --layerPrecisions=*:fp32 --sparsity=disable", {"fp16": True}),
+    ("trtexec --onnx=m.onnx &> log --saveEngine=<engine> --fp16", {"fp16": True}),
     ("trtexec --onnx=m.onnx --stronglyTyped --fp16 --fp8", {"strongly_typed": True}),
     (
         "trtexec --onnx=m.onnx --useCudaGraph --tacticSources=-cublasLt,+cublas --workspace=10240M "

@@ -46,7 +46,9 @@ def weakly_typed():
 
 
 @pytest.fixture
-def plugin(weakly_typed, tmp_path):
+def plugin(tmp_path):
+    if not pytest.importorskip("tensorrt").__version__.startswith("8."):
+        pytest.skip("later parsers refuse Det before they look for a plugin")
     if "BISECT_TRT_INCLUDE" not in os.environ:
         pytest.skip("needs BISECT_TRT_INCLUDE")
     package = Path(importlib.util.find_spec("tensorrt").origin).parent

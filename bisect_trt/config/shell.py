@@ -14,7 +14,7 @@ from ..core.errors import InputError
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0", "''\"\" ")
 # A POSIX shell has no use for a backslash before a letter, so that is a Windows path.
 _WINDOWS_PATH = re.compile(r"\\[\w.]")
-_OPERATORS = "|&;<>"
+_REDIRECTION = re.compile("&?[<>]+&?")
 
 
 def split(line: str) -> list[list[str]]:
@@ -24,17 +24,18 @@ def split(line: str) -> list[list[str]]:
     # Pasted into one line, a continuation's character stands alone.
     line = re.sub(r"(?<!\S)[\\^`](?!\S)", " ", re.sub(r"\0(?=-)", " ", line).replace("\0", ""))
     line = line.replace("\\", "/") if _WINDOWS_PATH.search(line) else line
-    lexer = shlex.shlex(re.sub(r"(?<!\S)\d>", ">", line), posix=True, punctuation_chars=_OPERATORS)
+    lexer = shlex.shlex(re.sub(r"(?<!\S)\d>", ">", line), posix=True, punctuation_chars="|&;<>")
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
         words = list(lexer)
     except ValueError:
         raise InputError("The line of --from-command has a quote that is never closed. Paste all of it.") from None
     commands: list[list[str]] = [[]]
-    for word in words:
-        if word and not word.strip(_OPERATORS + "#"):
+    for before, word in zip(["", *words], words, strict=False):
+        if word in ("|", "|&", "||", "&", "&&", ";", "#"):
             commands.append([])
-        else:
+        # A placeholder such as <engine> looks like two redirections, and the flag after it is no file.
+        elif not _REDIRECTION.fullmatch(word) and (word.startswith("-") or not _REDIRECTION.fullmatch(before)):
             commands[-1].append(word)
     return commands
 
