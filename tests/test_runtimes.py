@@ -1,6 +1,7 @@
 """What each version of TensorRT and each provider is told, and what is made of its answers."""
 
 import json
+import os
 import sys
 from unittest.mock import Mock
 
@@ -13,6 +14,7 @@ from graphs import chain, normal, parse
 
 from bisect_trt import InputError
 from bisect_trt.backends import repro
+from bisect_trt.backends.child.machine import expose_cuda_runtime
 from bisect_trt.backends.child.ort_runner import OrtRunner
 from bisect_trt.backends.child.process import crash_name
 from bisect_trt.backends.child.wire import Failed
@@ -72,6 +74,7 @@ def test_a_quantized_model_gets_its_own_types_flag(dtype, flags):
         BuildConfig(), Graph.of_model(parse(text, 21, q=np.ones(8, dtype), step=np.float32(1))), True
     )
     assert (config.int8, config.fp8) == flags
+    assert [runtime.check(config) for runtime in (TRT10, TRT11, OrtTensorRT("1.23"))] == [[], [], []]
 
 
 def test_io_types_get_their_tensors_names():
@@ -160,6 +163,18 @@ def test_a_zips_script_has_only_its_own_runtime():
 def test_doctor_knows_the_cure_for_each_clash_of_a_pip_install(packages, said, cure):
     (found,) = conflicts({}, packages, said)
     assert cure in found
+
+
+def test_polygraphy_finds_the_cuda_runtime_in_cuda_13s_wheel(monkeypatch, tmp_path):
+    library, info = tmp_path / "nvidia/cu13/lib/libcudart.so.13", tmp_path / "nvidia_cuda_runtime-13.0.dist-info"
+    for folder in (library.parent, info):
+        folder.mkdir(parents=True)
+    library.touch()
+    (info / "RECORD").write_text("nvidia/cu13/lib/libcudart.so.13,,")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
+    expose_cuda_runtime()
+    assert os.environ["LD_LIBRARY_PATH"] == f"/mine:{library.parent}"
 
 
 @pytest.fixture

@@ -93,10 +93,10 @@ class Runtime(abc.ABC):
             raise InputError(f"{self.label} cannot compute in bf16. Drop --bf16, or use TensorRT 10 or later.")
         if config.use_gpu and not self.can_run:
             raise InputError("--use-gpu builds for this machine's GPU, and none was found. Drop that flag.")
-        # Where the model's types rule, these have either been written into the graph, or follow from it.
-        met = {"tf32", "opt_level"}
+        met = {"tf32", "opt_level", "fp8"}  # Every backend has its own way to these.
         if not self.picks_types(config):
-            met |= {"fp16", "bf16", "int8", "fp8", "precision_constraints"}
+            # These have either been written into the graph, or follow from it.
+            met |= {"fp16", "bf16", "int8", "precision_constraints"}
             met |= {"layer_precisions", "layer_output_types"} if self.converts(config) else set()
         met |= set() if self.weakly_typed else {"strongly_typed"}
         honoured = self.supported(config)

@@ -34,9 +34,11 @@ def split(line: str) -> list[list[str]]:
     for before, word in zip(["", *words], words, strict=False):
         if word in ("|", "|&", "||", "&", "&&", ";", "#"):
             commands.append([])
-        # A placeholder such as <engine> looks like two redirections, and the flag after it is no file.
-        elif not _REDIRECTION.fullmatch(word) and (word.startswith("-") or not _REDIRECTION.fullmatch(before)):
-            commands[-1].append(word)
+        elif not _REDIRECTION.fullmatch(word):
+            # The > of a prompt redirects nothing, and nor does that of a placeholder such as <engine> before a flag.
+            redirected = _REDIRECTION.fullmatch(before) and any(other.startswith("-") for other in commands[-1])
+            if word.startswith("-") or not redirected:
+                commands[-1].append(word)
     return commands
 
 
