@@ -66,6 +66,31 @@ def test_each_sample_has_a_verdict_and_the_smallest_failing_one_is_searched(run)
     assert report.notices[0] == "Sample 5 of 8 is the smallest that fails clearly; 4 agree, 4 fail."
 
 
+def test_samples_of_a_random_model_share_their_engines(run):
+    model = parse(TEXT.replace("y = Neg(b)", "r = RandomNormalLike(x)  y = Add(b, r)"))
+    few, many = (run(model, lengths(count)) for count in (3, 30))
+    assert (verdicts(many), many.probes) == (["agree"] * 30, few.probes)
+    assert verdicts(run(model, lengths(4), [SHIFT | {"sizes": [1, 4, 5]}])) == ["agree", "fault", "fault", "agree"]
+
+
+def test_samples_in_doubt_share_their_engines(run):
+    """Rounding scrambles the phase, so only a scan can vouch for a sample."""
+    text = "g (float[batch, length] x) => (float[batch, length] y) { phase = Mul(x, rate)  y = Sin(phase) }"
+    model = parse(text, rate=np.float32(3e6))
+    faults = [{"effect": "shift", "nodes": ["phase"], "by": 0.25}]
+    samples = [{"x": 2 + normal(2, 30 + index, scale=0.1)} for index in range(12)]
+    few, many = run(model, samples[:3], faults), run(model, samples, faults)
+    assert (verdicts(many), many.probes) == (["agree"] * 12, few.probes)
+    assert few.probes > 2
+
+
+def test_tensorrt_builds_again_for_another_value_of_a_shape_input(run, rtx):
+    model = parse("g (float[12] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
+    samples = [{"x": normal(12), "shape": np.array(shape)} for shape in ((2, 6), (2, 6), (3, 4))]
+    assert run(model, samples[:2], backend="tensorrt-rtx", build_only=True).probes == 1
+    assert run(model, samples, backend="tensorrt-rtx", build_only=True).probes > 1
+
+
 def test_a_quantized_model_is_checked_on_every_sample(run):
     report = run(quantized(6), [{"t0": normal(16, 64, seed=seed)} for seed in range(6)])
     assert verdicts(report) == ["agree"] * 6

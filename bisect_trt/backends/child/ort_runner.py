@@ -27,7 +27,7 @@ class OrtRunner:
         self.facts: dict[str, Any] = {}
         self.warnings: list[str] = []
         self.timing_folder = ""
-        self.kept: tuple[object, Any, dict[str, Any]] | None = None
+        self.kept: dict[str, tuple[object, Any, dict[str, Any]]] = {}
         if provider not in ort.get_available_providers():
             raise Failed("missing", f"This onnxruntime has no {provider}.")
         if self.on_gpu and not has_gpu:
@@ -51,10 +51,11 @@ class OrtRunner:
         self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[[str], None]
     ) -> Iterator[Callable[[], dict[str, Tensor]] | None]:
         key = job["model"], job["config"]
-        if job["keep"] and self.kept and self.kept[0] == key:
+        kept = self.kept.get(job["slot"]) if job["keep"] else None
+        if kept and kept[0] == key:
             stage("reuse")
-            self.facts = self.kept[2]
-            yield (lambda session=self.kept[1]: _run(session, feeds)) if job["run"] else None  # type: ignore[misc]
+            _, session, self.facts = kept
+            yield (lambda: _run(session, feeds)) if job["run"] else None
             return
         stage("build")
         self.facts = {}
@@ -70,7 +71,7 @@ class OrtRunner:
             if not job["run"]:  # Only a run shows where the nodes went, and builds an engine for dynamic shapes.
                 _run(session, feeds)
             self._note_providers(Path(session.end_profiling()), job["run"])
-        self.kept = (key, session, self.facts) if job["keep"] else None
+        self.kept = self.kept | {job["slot"]: (key, session, self.facts)} if job["keep"] else {}
 
     def _session(self, job: dict[str, Any]) -> Any:
         config, (_, given) = job["config"], job["config"]["provider"]

@@ -17,7 +17,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,14 @@ _TYPE_NAMES = {
 _NO_DRIVER_NOISE = re.compile(r"^.*catchCudaError.*$\n?", re.MULTILINE)
 
 
+class _Kept(NamedTuple):
+    """`shape_inputs` has the names of the network's shape tensors, by their place among its inputs."""
+
+    key: object
+    shape_inputs: dict[int, str]
+    plan: Any
+
+
 class TrtRunner:
     def __init__(self, module: str, classes: list[str], plugins: list[str], has_gpu: bool) -> None:
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if module == "tensorrt_rtx" else "0"
@@ -57,7 +65,7 @@ class TrtRunner:
         self.logger = _make_logger(self.trt)
         self.timing_caches: dict[str | None, TimingCache] = {}
         self.facts: dict[str, Any] = {}
-        self.kept: tuple[object, Any] | None = None
+        self.kept: dict[str, _Kept] = {}
         if module == "tensorrt" and not has_gpu:
             raise Failed(
                 "environment",
@@ -144,6 +152,10 @@ class TrtRunner:
             raise Failed("plugin", f"The plugin library {library} cannot be loaded: {self._errors(error)}") from error
 
     def _build(self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[..., None]) -> Any:
+        kept = self.kept.get(job["slot"]) if job["keep"] else None
+        if kept and kept.key == _engine_key(job, feeds, kept.shape_inputs):
+            stage("reuse", shape_inputs=list(kept.shape_inputs))
+            return kept.plan
         stage("parse")
         network = trt_setup.create_network(self.trt, self.builder, job["config"])
         parser = self.trt.OnnxParser(network, self.logger)
@@ -155,18 +167,17 @@ class TrtRunner:
             raise self._parse_failure(parser, network)
         if job["parse_only"]:
             return None
-        shape_inputs = [index for index in range(network.num_inputs) if network.get_input(index).is_shape_tensor]
-        stage("build", shape_inputs=shape_inputs)
+        inputs = enumerate(map(network.get_input, range(network.num_inputs)))
+        shape_inputs = {index: tensor.name for index, tensor in inputs if tensor.is_shape_tensor}
+        stage("build", shape_inputs=list(shape_inputs))
         config = self._config(job, network)
-        key = job["model"], job["config"], self._add_profile(config, network, job["profile"], feeds)
-        if job["keep"] and self.kept and self.kept[0] == key:
-            stage("reuse")
-            return self.kept[1]
+        self._add_profile(config, network, job["profile"], feeds)
         with self._timing_cache(job, config):
             plan = self.builder.build_serialized_network(network, config)
         if plan is None:
             raise Failed("build_error", self._errors("The builder gave no engine."), shapes=_shapes(network))
-        self.kept = (key, plan) if job["keep"] else None
+        kept = _Kept(_engine_key(job, feeds, shape_inputs), shape_inputs, plan)
+        self.kept = self.kept | {job["slot"]: kept} if job["keep"] else {}
         return plan
 
     def _parse_failure(self, parser: Any, network: Any) -> Failed:
@@ -204,9 +215,9 @@ class TrtRunner:
             return [self._resolved(item) for item in value]
         return operator.attrgetter(value)(self) if isinstance(value, str) and value.startswith("trt.") else value
 
-    def _add_profile(self, config: Any, network: Any, given: dict[str, Any], feeds: dict[str, Tensor]) -> list[Any]:
-        """Inputs with no bounds `given` get those of their data. Return the bounds that were set."""
-        profile, chosen = self.builder.create_optimization_profile(), []
+    def _add_profile(self, config: Any, network: Any, given: dict[str, Any], feeds: dict[str, Tensor]) -> None:
+        """Inputs with no bounds `given` get those of their data."""
+        profile = self.builder.create_optimization_profile()
         for tensor in map(network.get_input, range(network.num_inputs)):
             array = _feed(feeds, tensor.name)
             if array.ndim != len(tensor.shape):
@@ -214,14 +225,11 @@ class TrtRunner:
                 raise Failed("environment", f"{advice} {tensor.name!r}.")
             if tensor.is_shape_tensor:
                 values = [int(value) for value in _narrowed(array, _TYPE_NAMES[tensor.dtype.name]).reshape(-1)]
-                chosen.append(given.get(tensor.name, [values] * 3))
-                profile.set_shape_input(tensor.name, *chosen[-1])
+                profile.set_shape_input(tensor.name, *given.get(tensor.name, [values] * 3))
             elif -1 in tuple(tensor.shape) or array.size > 1:  # A static scalar or empty tensor has nothing to bound.
-                chosen.append(given.get(tensor.name, [array.shape] * 3))
-                profile.set_shape(tensor.name, *chosen[-1])
+                profile.set_shape(tensor.name, *given.get(tensor.name, [array.shape] * 3))
         # Static inputs need one too: without it, TensorRT 8.6 cannot run NonZero or NonMaxSuppression.
         config.add_optimization_profile(profile)
-        return chosen
 
     def _engine_inputs(self, engine: Any, feeds: dict[str, Tensor]) -> dict[str, Any]:
         from polygraphy.common import FormattedArray
@@ -260,6 +268,13 @@ class TrtRunner:
             size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
             outputs[name] = result.array.reshape(-1)[:size].view(dtype).reshape(shape), type_name
         return outputs
+
+
+def _engine_key(job: dict[str, Any], feeds: dict[str, Tensor], shape_inputs: dict[int, str]) -> object:
+    """Equal for jobs that one engine serves. An input with no bounds is built for its data's shape, or its values."""
+    free = {name: array for name, (array, _) in feeds.items() if name not in job["profile"]}
+    values = [_feed(feeds, name).tolist() for name in shape_inputs.values() if name not in job["profile"]]
+    return job["model"], job["config"], job["profile"], {name: array.shape for name, array in free.items()}, values
 
 
 def _parse(parser: Any, model: Path) -> bool:
