@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .metrics import as_numbers, difference
+from .metrics import as_numbers, blocks, difference
 
 _WORST = 8
 _BINS = 24
@@ -28,16 +28,20 @@ def describe(name: str, expected: np.ndarray, actual: np.ndarray, in_full: bool)
     if in_full and wanted.size + got.size:
         detail["histogram"] = _histogram(wanted, got)
     if in_full and expected.shape == actual.shape:
-        gap = difference(expected, actual)
+        # A gap is only shown, so where the tensors are fp32 it can be too.
+        gap = np.empty(expected.shape, np.float32 if expected.dtype == np.float32 else np.float64)
+        for block in blocks(gap.shape):
+            with np.errstate(over="ignore"):
+                gap[block] = difference(expected[block], actual[block]).reshape(gap[block].shape)
         detail["worst"] = [
             {
                 "index": [int(position) for position in np.unravel_index(index, expected.shape)],
                 "reference": expected.flat[index].item(),
                 "backend": actual.flat[index].item(),
             }
-            for index in _largest(gap)
+            for index in _largest(gap.reshape(-1))
         ]
-        detail["axes"] = [_bands(gap.reshape(expected.shape), axis) for axis in range(expected.ndim)]
+        detail["axes"] = [_bands(gap, axis) for axis in range(expected.ndim)]
     return detail
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 
 from ..core.formats import GAIN, REAL_TO_INJECTED, Format
 from .judgement import WRONG_SHAPE, Judgement, over, worst_element
-from .metrics import as_numbers, classify, difference, magnitudes, norm
+from .metrics import Block, as_numbers, blocks, by_block, classify, difference, magnitudes, norm, scale_of
 from .rows import RowEnvelope
 
 _NORM_MARGIN = 2.0
@@ -31,7 +32,7 @@ class Envelope:
         self._floor = GAIN * storage.unit if storage else 0.0
         self._quantum = storage.quantum if storage else 0.0
         self._rows = RowEnvelope(expected, self._floor)
-        self._spread: np.ndarray | None = None
+        self._spread = np.broadcast_to(np.float32(0), expected.shape)
         self._noise = 0.0
         self._lost = 0.0
         self._runs = 0
@@ -46,48 +47,48 @@ class Envelope:
         self._rows.add(noisy, stepped)
         if noisy.shape != self.expected.shape:
             return
-        gap = difference(self.expected, noisy)
         if stepped and self._runs >= 2:
             # A step flips few elements, and other ones in each run. A real run may flip as many new ones as this did.
-            strays = np.count_nonzero(gap > self._limits(magnitudes(self.expected)))
-            self._strays.append(int(strays + np.count_nonzero(gap) // _UNSTABLE_PER_STRAY * (not self._floor)))
+            counts = [(np.count_nonzero(gap > limit), np.count_nonzero(gap)) for gap, limit in self._gaps(noisy)]
+            strays, moved = np.sum(counts, 0)
+            self._strays.append(int(strays + moved // _UNSTABLE_PER_STRAY * (not self._floor)))
+        self._spread = self._spread if self._runs else np.zeros(noisy.shape, np.float32)
         self._runs += 1
-        self._noise = max(self._noise, norm(gap[np.isfinite(gap)]))
+
+        def widen_spread(wanted: np.ndarray, got: np.ndarray, spread: np.ndarray) -> float:
+            gap = difference(wanted, got)
+            with np.errstate(over="ignore"):
+                np.maximum(spread, gap.astype(np.float32).reshape(spread.shape), out=spread)
+            return norm(gap[np.isfinite(gap)])
+
+        self._noise = max(self._noise, norm(by_block(widen_spread, self.expected, noisy, self._spread)))
         self._lost = max(self._lost, self._lost_signal(noisy))
-        with np.errstate(over="ignore"):
-            gap = gap.astype(np.float32)
-        self._spread = gap if self._spread is None else np.maximum(self._spread, gap)
 
     def reach(self) -> np.ndarray:
         """How far rounding can move each element, with no margin beyond that of the injected noise."""
-        size = magnitudes(self.expected)
-        reach = self._pooled(self._finite_spread(), size) + self._floor * size + self._quantum
-        return reach.reshape(self.expected.shape)
+        pooled = np.concatenate([levels for _, levels in self._pooled(1, 0)])
+        return (pooled + self._floor * magnitudes(self.expected) + self._quantum).reshape(self.expected.shape)
 
     def judge(self, actual: np.ndarray) -> Judgement:
         if self.shape_varies:
             return self._rows.judge(actual)
         if self.expected.shape != actual.shape:
             return WRONG_SHAPE
-        gap, size = difference(self.expected, actual), magnitudes(self.expected)
-        scale = norm(size)
-        error = norm(gap) / (scale or norm(magnitudes(actual)) or 1)
-        unstable = self._spread is not None and bool(np.isinf(self._spread).any())
-        if self._spread is not None and unstable:
-            gap[np.isinf(self._spread) & np.isfinite(gap)] = 0
+        measures = by_block(self._measure, self.expected, actual, self._spread)
+        whole_gap, stable_gap, scale = map(norm, measures[:3])
+        unstable, widest, largest, excess = measures[3:].max(1).tolist()
+        error, count = whole_gap / (scale or scale_of(actual) or 1), self.expected.size
         # Losing a whole tensor to underflow is a fault, so the step near zero counts only where it is small.
-        quantum = min(self._quantum, max(0.01 * scale / math.sqrt(size.size or 1), 2.0**-126))
-        allowed = _NORM_MARGIN * self._noise + self._floor * scale + quantum * math.sqrt(size.size)
-        ratio, element = over(norm(gap), allowed), None
+        quantum = min(self._quantum, max(0.01 * scale / math.sqrt(count or 1), 2.0**-126))
+        allowed = _NORM_MARGIN * self._noise + self._floor * scale + quantum * math.sqrt(count)
+        ratio, element = over(stable_gap, allowed), None
         if ratio:
-            limits = self._limits(size)
-            share, index = worst_element(gap, limits, max(self._strays))
-            element = (index, float(limits[index])) if ratio <= 1 < share else None
+            share, worst = worst_element(self._gaps(actual, stable=True), max(self._strays))
+            element = worst if ratio <= 1 < share else None
             ratio = max(ratio, share)
         if allowed > _LEAST_LOST_SIGNAL * scale and not unstable:
             ratio = max(ratio, self._lost_signal(actual) / max(_LEAST_LOST_SIGNAL, _NORM_MARGIN * self._lost))
-        peak = _ELEMENT_MARGIN * float(self._finite_spread().max(initial=0)) + self._floor * size.max(initial=0)
-        excess = float((gap - self._floor * size).max(initial=0))
+        peak = _ELEMENT_MARGIN * widest + self._floor * largest
         return Judgement(
             classify(self.expected, actual) if ratio > 1 else None,
             ratio,
@@ -99,43 +100,79 @@ class Envelope:
             element=element,
         )
 
-    def _finite_spread(self) -> np.ndarray:
-        if self._spread is None:
-            return np.zeros(self.expected.size, np.float32)
-        return np.where(np.isinf(self._spread), np.float32(0), self._spread)
+    def _measure(self, wanted: np.ndarray, got: np.ndarray, spread: np.ndarray) -> tuple[float, ...]:
+        """Three norms and four maxima of one block."""
+        gap, size = difference(wanted, got), magnitudes(wanted)
+        stable = _stable(gap, spread)
+        maxima = np.isinf(spread), _finite(spread), size, stable - self._floor * size
+        return norm(gap), norm(stable), norm(size), *(item.max(initial=0) for item in maxima)
 
-    def _limits(self, size: np.ndarray) -> np.ndarray:
-        """The error that each element is allowed."""
+    def _gaps(self, array: np.ndarray, stable: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each element's error and the error that it is allowed, block by block."""
+        largest = by_block(lambda part: magnitudes(part).max(initial=0), self.expected).max()
         # An approximated function's error is absolute, so next to nothing is known of its smallest results.
-        dust = self._floor * min(size.max(initial=0), 1.0) + self._quantum
-        return self._pooled(_ELEMENT_MARGIN * self._finite_spread() + self._floor * size, size) + dust
+        dust = self._floor * min(largest, 1.0) + self._quantum
+        for block, levels in self._pooled(_ELEMENT_MARGIN, self._floor):
+            gap = difference(self.expected[block], array[block])
+            yield _stable(gap, self._spread[block]) if stable else gap, levels + dust
 
-    def _pooled(self, levels: np.ndarray, size: np.ndarray) -> np.ndarray:
+    def _pooled(self, margin: float, floor: float) -> Iterator[tuple[Block, np.ndarray]]:
         """A few runs say little about one element, so each takes the highest level among its peers.
 
         Its peers are the elements of at most its own size, or one slice through it, whichever group is quietest.
         So a mask's -1e9 excuses nothing in the scores beside it, nor do box coordinates in a column of their own.
         """
-        shape = self.expected.shape
-        if not self._floor or not size.size:
-            return levels
-        with np.errstate(over="ignore"):
-            octaves = size.astype(np.float32).view(np.uint32) >> 23
-        highest = np.zeros(256 + _PEER_OCTAVES, levels.dtype)
-        np.maximum.at(highest, octaves, levels)
+        expected, shape, count = self.expected, self.expected.shape, self.expected.size
+        if not self._floor or not count:
+            yield from ((block, margin * _finite(self._spread[block])) for block in blocks(shape))
+            return
+        highest, counts = np.zeros((2, 256 + _PEER_OCTAVES))
+        slices = {
+            axis: np.zeros(length)
+            for axis, length in enumerate(shape)
+            if length > 1 and count // length >= _FEWEST_PEERS_IN_SLICE
+        }
+        others = {axis: tuple(other for other in range(len(shape)) if other != axis) for axis in slices}
+        for block in blocks(shape):
+            size = magnitudes(expected[block])
+            levels, octaves = margin * _finite(self._spread[block]) + floor * size, _octaves(size)
+            np.maximum.at(highest, octaves, levels)
+            counts += np.bincount(octaves, minlength=counts.size)
+            for axis, peaks in slices.items():
+                found = levels.reshape(expected[block].shape).max(others[axis])
+                peaks[block[axis]] = np.maximum(peaks[block[axis]], found)
         highest = np.maximum.accumulate(highest)
-        first = np.searchsorted(np.bincount(octaves).cumsum(), min(_FEWEST_PEERS_BY_SIZE, size.size // 4))
-        pooled = np.maximum(highest[_PEER_OCTAVES:], highest[first])[octaves].reshape(shape)
-        for axis, length in enumerate(shape):
-            if length > 1 and size.size // length >= _FEWEST_PEERS_IN_SLICE:
-                others = tuple(other for other in range(len(shape)) if other != axis)
-                pooled = np.minimum(pooled, levels.reshape(shape).max(others, keepdims=True))
-        return pooled.reshape(-1)
+        first = np.searchsorted(counts.cumsum(), min(_FEWEST_PEERS_BY_SIZE, count // 4))
+        by_octave = np.maximum(highest[_PEER_OCTAVES:], highest[first])
+        for block in blocks(shape):
+            pooled = by_octave[_octaves(magnitudes(expected[block]))].reshape(expected[block].shape)
+            for axis, peaks in slices.items():
+                pooled = np.minimum(pooled, np.expand_dims(peaks[block[axis]], others[axis]))
+            yield block, pooled.reshape(-1)
 
     def _lost_signal(self, array: np.ndarray) -> float:
         """0 for an array that is the expected one plus any unrelated noise, and 1 for zeros or for noise alone."""
         if not self._floor:
             return 0.0
-        wanted, got = (np.nan_to_num(as_numbers(item), posinf=0, neginf=0) for item in (self.expected, array))
+
+        def products(*parts: np.ndarray) -> tuple[float, float]:
+            wanted, got = (np.nan_to_num(as_numbers(part), posinf=0, neginf=0) for part in parts)
+            return np.einsum("i,i->", wanted, got), np.einsum("i,i->", wanted, wanted)
+
         with np.errstate(all="ignore"):
-            return float(np.nan_to_num(abs(1 - wanted @ got / (wanted @ wanted))))
+            common, own = by_block(products, self.expected, array).sum(1)
+            return float(np.nan_to_num(abs(1 - common / own)))
+
+
+def _finite(spread: np.ndarray) -> np.ndarray:
+    return np.where(np.isinf(spread), np.float32(0), spread).reshape(-1)
+
+
+def _stable(gap: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Without the elements that rounding alone can turn to NaN or infinity."""
+    return np.where(np.isinf(spread).reshape(-1) & np.isfinite(gap), 0, gap)
+
+
+def _octaves(size: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return size.astype(np.float32).view(np.uint32) >> 23

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..core.results import Kind
-from .metrics import classify, difference, magnitudes, norm
+from .metrics import blocks, by_block, classify, difference, magnitudes, norm, scale_of
 
 
 @dataclass(frozen=True)
@@ -45,27 +46,45 @@ class Tolerance:
     def judge(self, expected: np.ndarray, actual: np.ndarray) -> Judgement:
         if expected.shape != actual.shape:
             return Judgement("shape", math.inf, math.inf, atol=self.atol, rtol=self.rtol)
-        gap, size = difference(expected, actual), magnitudes(expected)
-        limits = self.atol + self.rtol * size
-        ratio, index = worst_element(gap, limits)
+        ratio, element = worst_element(
+            (difference(expected[block], actual[block]), self.atol + self.rtol * magnitudes(expected[block]))
+            for block in blocks(expected.shape)
+        )
+        gap = norm(by_block(lambda wanted, got: norm(difference(wanted, got)), expected, actual))
         return Judgement(
             classify(expected, actual) if ratio > 1 else None,
             ratio,
-            norm(gap) / (norm(size) or 1),
+            gap / (scale_of(expected) or 1),
             atol=self.atol,
             rtol=self.rtol,
-            element=(index, float(limits[index])) if ratio > 1 else None,
+            element=element if ratio > 1 else None,
         )
 
 
-def worst_element(gap: np.ndarray, limits: np.ndarray, excused: int = 0) -> tuple[float, int]:
-    """The largest share of its limit that an element uses, after the `excused` worst, and that element's index."""
-    if excused >= gap.size:
-        return 0.0, 0
-    with np.errstate(all="ignore"):
-        shares = np.where(gap > 0, np.where(np.isinf(gap), np.inf, gap / limits), 0)
-    index = int(np.argpartition(shares, -1 - excused)[-1 - excused] if excused else shares.argmax())
-    return float(shares[index]), index
+def worst_element(
+    pieces: Iterable[tuple[np.ndarray, np.ndarray]], excused: int = 0
+) -> tuple[float, tuple[int, float] | None]:
+    """The largest share of its limit that an element uses, after the `excused` worst, and its index and limit.
+
+    `pieces` are the flat gaps and limits of a tensor's blocks, in order.
+    """
+    worst, start = np.empty((3, 0)), 0
+    for gap, limits in pieces:
+        with np.errstate(all="ignore"):
+            shares = np.where(gap > 0, np.where(np.isinf(gap), np.inf, gap / limits), 0)
+        top = _top(shares, excused + 1)
+        worst = np.concatenate([worst, [shares[top], top + start, limits[top]]], 1)
+        worst, start = worst[:, _top(worst[0], excused + 1)], start + gap.size
+    if excused >= start:
+        return 0.0, None
+    share, index, limit = worst[:, worst[0].argmin()]
+    return float(share), (int(index), float(limit))
+
+
+def _top(values: np.ndarray, count: int) -> np.ndarray:
+    if count >= values.size:
+        return np.arange(values.size)
+    return np.argpartition(values, -count)[-count:] if count > 1 else values.argmax(0, keepdims=True)
 
 
 def over(value: float, limit: float) -> float:

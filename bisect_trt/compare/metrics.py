@@ -1,13 +1,37 @@
-"""Measures of how two tensors differ."""
+"""Measures of how two tensors differ. They are taken in float64, a block at a time, to bound memory."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ..core.results import Kind
+
+_BLOCK_ELEMENTS = 2**18
+
+Block = tuple[Any, ...]
+
+
+def blocks(shape: tuple[int, ...]) -> Iterator[Block]:
+    """Indices that cut a tensor into pieces of its own rank, in C order."""
+    if math.prod(shape) <= _BLOCK_ELEMENTS:
+        yield (*(slice(None) for _ in shape), ...)
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= _BLOCK_ELEMENTS)
+    steps = [*[1] * axis, _BLOCK_ELEMENTS // math.prod(shape[axis + 1 :]), *shape[axis + 1 :]]
+    yield from itertools.product(
+        *([slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, steps, strict=True))
+    )
+
+
+def by_block(measure: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    """What `measure` gives for each block of these arrays of one shape, with the blocks along the last axis."""
+    return np.array([measure(*(array[block] for array in arrays)) for block in blocks(arrays[0].shape)], np.float64).T
 
 
 def as_numbers(array: np.ndarray) -> np.ndarray:
@@ -43,16 +67,30 @@ def magnitudes(array: np.ndarray) -> np.ndarray:
     return flat
 
 
+def scale_of(array: np.ndarray) -> float:
+    """The L2 norm of the finite elements."""
+    return norm(by_block(lambda part: norm(magnitudes(part)), array))
+
+
 def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     """The L2 norm of the difference over that of `expected`, or over that of `actual` when `expected` is all zero."""
     if expected.shape != actual.shape:
         return math.inf
-    gap = norm(difference(expected, actual))
-    return gap and gap / (norm(magnitudes(expected)) or norm(magnitudes(actual)) or 1.0)
+    gap = norm(by_block(lambda wanted, got: norm(difference(wanted, got)), expected, actual))
+    return gap and gap / (scale_of(expected) or scale_of(actual) or 1.0)
 
 
 def distance(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]) -> float:
     """A finite measure over several tensors, for asking which of two predictions comes closer to `actual`."""
+
+    def measure(wanted: np.ndarray, got: np.ndarray) -> tuple[float, float]:
+        gap = difference(wanted, got)
+        if wanted.dtype != object:
+            # A NaN for an infinity is the same symptom.
+            gap[~np.isfinite(as_numbers(wanted)) & ~np.isfinite(as_numbers(got))] = 0
+        odd = np.isinf(gap)
+        return odd.sum(), norm(gap[~odd])
+
     total = 0.0
     for name, wanted in expected.items():
         if name not in actual:
@@ -61,13 +99,8 @@ def distance(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray
         if wanted.shape != got.shape:
             total += 2
         elif wanted.size:
-            gap = difference(wanted, got)
-            if wanted.dtype != object:
-                # A NaN for an infinity is the same symptom.
-                gap[~np.isfinite(as_numbers(wanted)) & ~np.isfinite(as_numbers(got))] = 0
-            odd = np.isinf(gap)
-            scale = max(norm(magnitudes(wanted)), norm(magnitudes(got))) or 1.0
-            total += math.sqrt(odd.mean()) + norm(gap[~odd]) / scale
+            odd, gaps = by_block(measure, wanted, got)
+            total += math.sqrt(odd.sum() / wanted.size) + norm(gaps) / (max(scale_of(wanted), scale_of(got)) or 1.0)
     return total
 
 
@@ -77,12 +110,16 @@ def carries(expected: np.ndarray, predicted: np.ndarray, actual: np.ndarray) -> 
         return False
     if not expected.shape == predicted.shape == actual.shape or expected.dtype == object:
         return True  # Both differ from the reference, and nothing tells them apart.
+
+    def measure(share: float, wanted: np.ndarray, *others: np.ndarray) -> tuple[float, ...]:
+        change, error = (np.nan_to_num(as_numbers(item) - as_numbers(wanted), posinf=0, neginf=0) for item in others)
+        return change @ error, change @ change, np.abs(change).max(), norm(error - share * change)
+
     with np.errstate(all="ignore"):
-        change, error = (
-            np.nan_to_num(as_numbers(array) - as_numbers(expected), posinf=0, neginf=0) for array in (predicted, actual)
-        )
-        share = change @ error / (change @ change)
-        return bool(share > 0.3 and np.abs(change).max() > 3 * norm(error - share * change) / math.sqrt(error.size))
+        common, own, _, _ = by_block(partial(measure, 0), expected, predicted, actual)
+        share = common.sum() / own.sum()
+        _, _, peaks, rest = by_block(partial(measure, share), expected, predicted, actual)
+        return bool(share > 0.3 and peaks.max() > 3 * norm(rest) / math.sqrt(expected.size))
 
 
 def classify(expected: np.ndarray, actual: np.ndarray) -> Kind:
@@ -91,11 +128,15 @@ def classify(expected: np.ndarray, actual: np.ndarray) -> Kind:
         return "shape"
     if expected.dtype == object:
         return "mismatch"
-    wanted, got = as_numbers(expected), as_numbers(actual)
-    gap = difference(expected, actual)
-    if np.isinf(gap).any():
+
+    def count(wanted: np.ndarray, got: np.ndarray) -> list[np.intp]:
+        gap = difference(wanted, got)
+        wrong = gap > 0.1 * magnitudes(wanted)
+        counted = np.isinf(gap), wrong, wrong & (as_numbers(got) == 0), as_numbers(wanted)
+        return [np.count_nonzero(item) for item in counted]
+
+    odd, wrong, zeroed, nonzero = by_block(count, expected, actual).sum(1)
+    if odd:
         return "nonfinite"
-    wrong = gap > 0.1 * magnitudes(expected)
-    zeroed = np.count_nonzero(wrong & (got == 0))
-    collapsed = zeroed and zeroed >= 0.9 * wrong.sum() and zeroed >= 0.25 * np.count_nonzero(wanted)
+    collapsed = zeroed and zeroed >= 0.9 * wrong and zeroed >= 0.25 * nonzero
     return "zero" if collapsed and expected.dtype != bool else "mismatch"

@@ -38,7 +38,7 @@ def ranking_error(expected: np.ndarray, actual: np.ndarray, data: Uncertain, axi
     values = [np.take_along_axis(data.values, item, axis) for item in picks]
     reach = sum(np.take_along_axis(data.reach, item, axis) for item in picks)
     gap = difference(*(values if ordered else (np.sort(item, axis) for item in values)))
-    return worst_element(gap, np.reshape(reach, -1))[0]
+    return worst_element([(gap, np.reshape(reach, -1))])[0]
 
 
 def suppression_error(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...compare.metrics import carries, classify, difference, distance, relative_error
+from ...compare.metrics import blocks, carries, classify, difference, distance, relative_error
 from ...compare.power import CLOSE
 from ...core.results import Blame, Kind
 from ...model.graph import Node
@@ -50,11 +50,14 @@ class Replay(Hook):
         right, wrong = self._right[name].data, self._wrong[name].data.astype(value.data.dtype)
         if not right.shape == wrong.shape == value.data.shape:
             return value._replace(data=wrong)
-        gap = difference(right, wrong).reshape(right.shape)
-        if value.is_float:
-            with np.errstate(all="ignore"):
-                wrong = np.where(np.isfinite(gap), wrong + (value.data - right), wrong)
-        return value._replace(data=np.where(gap > 0, wrong, value.data).astype(value.data.dtype))
+        for block in blocks(right.shape):
+            part, now = wrong[block], value.data[block]
+            gap = difference(right[block], part).reshape(part.shape)
+            if value.is_float:
+                with np.errstate(all="ignore"):
+                    part = np.where(np.isfinite(gap), part + (now - right[block]), part)
+            wrong[block] = np.where(gap > 0, part, now)
+        return value._replace(data=wrong)
 
 
 class _Together(Hook):

@@ -5,6 +5,7 @@ Marking prevents fusion, so the scan is only a hint: it can hide a fault, and sh
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -148,10 +149,10 @@ class Scan:
             if names:
                 actual = {name: self._typed(name, result.outputs[name]) for name in names}
                 self._check(node, actual, case, result.outputs)
-                for name, value in actual.items():
+                for name in names:
                     leaves = name in self._outputs or not members.issuperset(self._graph.consumers.get(name, ()))
                     if leaves and name not in self.marked:
-                        self.marked.put(name, value)
+                        self.marked.put(name, actual[name])
             elif self._tainted.intersection(node.inputs):
                 self._tainted.update(node.outputs)
         return True
@@ -174,19 +175,19 @@ class Scan:
         arrays = {name: value.data for name, value in actual.items()}
         suspect, local = None, None
         if all(name not in results or _usable(v.data, recording.lookup(name).data) for name, v in inputs.items()):
-            try:
-                comparison = Comparison(self._checker.judge, self._graph, group, inputs.__getitem__, list(actual))
-                suspect, local = self._judge(node, group, comparison, actual)
-            except CannotRun:
-                pass  # The backend's inputs to this node are already too wrong to compute with.
+            # The backend's inputs to this node may already be too wrong to compute with.
+            with contextlib.suppress(CannotRun):
+                suspect, local = self._judge(node, group, inputs, actual)
+        del inputs  # They may be large, and the row needs two more tensors.
         self.had_wrong_inputs |= local is None
         if suspect is None and local is not None and node not in self.undecided:
             self.cleared.update(group)
         self._fill_row(node, group, arrays, suspect, local)
 
     def _judge(
-        self, node: Node, group: list[Node], comparison: Comparison, actual: dict[str, Value]
+        self, node: Node, group: list[Node], inputs: dict[str, Value], actual: dict[str, Value]
     ) -> tuple[Suspect | None, float]:
+        comparison = Comparison(self._checker.judge, self._graph, group, inputs.__getitem__, list(actual))
         arrays = {name: value.data for name, value in actual.items()}
         judgements = comparison.rate(arrays)
         local = max(judgement.error for judgement in judgements.values())
