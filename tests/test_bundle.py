@@ -63,6 +63,7 @@ def test_the_script_fails_on_the_faulty_runtime_and_passes_on_the_fixed_one(run,
     assert script(sys.executable, folder)[0] == 0
     assert [retry["result"] for retry in report.findings[0].retries] == ["still fails", "passes"]
     text = (folder / "report.md").read_text()
+    assert re.match(r"# .*MaxPool gives .* with ort:cpu 1.23.2", text)
     assert re.findall("^## (.*)", text, re.MULTILINE) == [
         "Description",
         "Environment",
@@ -248,7 +249,19 @@ def test_hostile_names_stay_text(command, planted, saved, tmp_path, name):
     assert name.split()[0] in out
     folder = unpacked(report, tmp_path / "zip")
     page = MarkdownIt("commonmark").enable("table").render((folder / "report.md").read_text())
-    assert set(re.findall(r"<(\w+)", page)) <= {"h2", "p", "code", "pre", "table", "thead", "tbody", "tr", "th", "td"}
+    assert set(re.findall(r"<(\w+)", page)) <= {
+        "h1",
+        "h2",
+        "p",
+        "code",
+        "pre",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+    }
     assert polygraphy(folder).returncode == 0
     assert not list(tmp_path.rglob("PWNED"))
     inner = zipfile.ZipFile(folder / "inputs.npz").namelist()

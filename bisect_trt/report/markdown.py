@@ -19,6 +19,18 @@ from .commands import Repro
 
 _MOST_TEXT_LINES = 80
 _MOST_LOG_LINES = 40
+_MOST_TITLE_OPERATORS = 4
+_FAILURES = {
+    "mismatch": "gives wrong values",
+    "zero": "gives zeros",
+    "nonfinite": "gets NaN or infinity wrong",
+    "shape": "gives the wrong shape",
+    "parse_error": "fails to parse",
+    "build_error": "fails to build",
+    "run_error": "fails to run",
+    "crash": "crashes",
+    "timeout": "hangs",
+}
 _LABELS = {
     "backend": "Runtime",
     "gpu": "NVIDIA GPU",
@@ -42,6 +54,7 @@ def bug_report(
     facts["Build flags"] = " ".join(our_flags(repro.config)) or "the defaults"
     files = "`inputs.npz` has the inputs" + (", `expected.npz` ONNX Runtime's outputs" if repro.expected else "")
     parts = [
+        f"# {escaped(_title(finding, environment))}",
         "## Description",
         escaped(finding.summary),
         *map(escaped, finding.notes),
@@ -71,6 +84,16 @@ def bug_report(
         fenced("\n".join(log.splitlines()[-_MOST_LOG_LINES:])) if log.strip() else "",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _title(finding: Finding, environment: Mapping[str, str]) -> str:
+    """It names operators rather than nodes, since those are what the next user with this fault will search for."""
+    operators = list(dict.fromkeys(node.op_type for node in finding.nodes if node.op_type != "Constant"))
+    few = finding.cause is not None and len(operators) <= _MOST_TITLE_OPERATORS
+    subject = " + ".join(operators) if few else finding.cause.op_type if finding.cause else "A model"
+    what = _FAILURES[finding.kind] if finding.blame == "backend" else f"{finding.blame}s in fp16"
+    gpu = f" on {environment['gpu']}" if "gpu" in environment else ""
+    return f"{subject} {what} with {environment['backend']}{gpu}"
 
 
 def escaped(text: str) -> str:

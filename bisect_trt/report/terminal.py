@@ -16,6 +16,7 @@ from rich.text import Text
 
 from ..core.results import Finding, PrecisionReport, Report, Row, Workaround
 from ..core.text import UNCONFIRMED, budget_text, counted, error_text, listing, printable, shape_text
+from .names import short_names
 from .precision import COLUMNS, SIMULATED, measurement_cells, weakly_typed_text
 
 STATUS_STYLES = {
@@ -138,9 +139,12 @@ def _print_table(rows: Sequence[Row], shown: Sequence[int], console: Console) ->
         widths[max((0, 1, 2), key=lambda column: widths[column] * (0.7 if column == 0 else 1))] -= 1
     gap = "  " if sum(widths) + 2 * len(widths) - 2 <= console.width else " "
 
+    names = short_names((rows[index].name for index in shown), widths[0], "..")
+    texts = {index: (names[rows[index].name], *row[1:]) for index, row in texts.items()}
+
     def line(row: Sequence[str]) -> str:
         fitted = [
-            _clipped(text, width, column == 0) for column, (text, width) in enumerate(zip(row, widths, strict=True))
+            text if len(text) <= width else text[: width - 2] + ".." for text, width in zip(row, widths, strict=True)
         ]
         return gap.join(
             text.rjust(widths[at]) if 3 <= at <= 6 else text.ljust(widths[at]) for at, text in enumerate(fitted)
@@ -158,13 +162,6 @@ def _print_table(rows: Sequence[Row], shown: Sequence[int], console: Console) ->
         following = index + 1
     for text in lines:
         console.print(text, soft_wrap=True)
-
-
-def _clipped(text: str, width: int, keep_end: bool) -> str:
-    """Node names are paths, which differ at the end."""
-    if len(text) <= width:
-        return text
-    return ".." + text[2 - width :] if keep_end else text[: width - 2] + ".."
 
 
 def _print_finding(report: Report, number: int, finding: Finding, console: Console) -> None:

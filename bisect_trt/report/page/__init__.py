@@ -9,7 +9,7 @@ from importlib import resources
 from ...core.results import Report
 from . import sections
 from .markup import escaped
-from .plot import plot_section
+from .plot import plot_section, samples_section
 from .ranges import precision_section, range_section
 from .table import table_section
 
@@ -28,10 +28,12 @@ def write_page(report: Report) -> None:
         f"<title>{escaped(report.model or 'bisect-trt')}: {escaped(report.verdict)}</title>",
         f"<style>{style}</style></head><body><main>",
         sections.verdict(report),
+        sections.contents(report),
         *sections.findings(report),
         *map(sections.diagnosis, report.diagnoses),
         precision_section(report),
         sections.workaround(report.workaround),
+        samples_section(report),
         plot_section(report),
         range_section(report.rows),
         table_section(report.rows),

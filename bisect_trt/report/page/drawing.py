@@ -13,8 +13,9 @@ from google.protobuf.message import DecodeError
 
 from ...core.results import Finding
 from ...core.text import printable, size_text
+from ..names import short_names
 from .diagram import Box, read_diagram
-from .markup import clipped, escaped
+from .markup import escaped
 
 # The text is monospaced, so its width is known without a browser.
 _CHARACTER, _LINE, _PADDING = 7.3, 17, 10
@@ -56,7 +57,8 @@ def repro_figure(path: Path, finding: Finding) -> str:
     layers = _layers(diagram.boxes)
     width, height = _arrange(layers)
     spots = [spot for layer in layers for spot in layer]
-    shapes = itertools.chain(*map(_arrows, spots), *map(_box, spots))
+    names = short_names((box.name for box in diagram.boxes), _LONGEST_LINE)
+    shapes = itertools.chain(*map(_arrows, spots), *(_box(spot, names) for spot in spots))
     lines = [line for box in diagram.boxes for line in box.lines]
     keys = [
         f"{sign} {noun}" for sign, noun in (("◆", "weight"), ("▣", "body")) if any(line[0] == sign for line in lines)
@@ -151,7 +153,7 @@ def _arrows(spot: _Spot) -> Iterator[str]:
             yield f'<path class="tip" d="M{x:.1f} {spot.top:.0f}l-4 -8h8z"/>'
 
 
-def _box(spot: _Spot) -> Iterator[str]:
+def _box(spot: _Spot, names: dict[str, str]) -> Iterator[str]:
     box = spot.box
     if box is None:
         return
@@ -161,7 +163,7 @@ def _box(spot: _Spot) -> Iterator[str]:
         f'<rect x="{left:.1f}" y="{spot.top:.0f}" width="{spot.width:.0f}" height="{spot.height:.0f}" '
         f'rx="{16 if box.kind in ("end", "rest") else 5}"/>'
     )
-    texts = [("title", clipped(_heading(box), _LONGEST_LINE)), ("name", clipped(box.name, _LONGEST_LINE))]
+    texts = [("title", html.escape(_shortened(_heading(box), _LONGEST_LINE))), ("name", html.escape(names[box.name]))]
     texts += (("line", html.escape(_shortened(line, _LONGEST_LINE))) for line in box.lines)
     for number, (kind, text) in enumerate((entry for entry in texts if entry[1]), 1):
         x = left + _PADDING if kind == "line" else spot.x

@@ -13,12 +13,6 @@ def escaped(text: str, keep_lines: bool = False) -> str:
     return html.escape(printable(text, keep_lines))
 
 
-def clipped(text: str, width: int) -> str:
-    """Escaped, and cut to its end, where the names of nodes differ."""
-    text = printable(text)
-    return html.escape(text if len(text) <= width else "…" + text[1 - width :])
-
-
 def section(title: str, *parts: str) -> str:
     """Nothing at all when there is nothing to put under the title."""
     body = "".join(parts)

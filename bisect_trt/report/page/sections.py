@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...core.results import Diagnosis, Finding, NodeRef, Report, Workaround
 from ...core.text import counted, listing
+from ..overview import overview
 from ..terminal import latency_text, proof_text
 from ..viewer.rows import cause_name
 from .drawing import repro_figure
@@ -21,6 +22,11 @@ def verdict(report: Report) -> str:
         f'<p class="summary">{escaped(report.summary, keep_lines=True)}</p>'
         f'<p class="quiet">{escaped(" · ".join(filter(None, run)))}</p></header>'
     )
+
+
+def contents(report: Report) -> str:
+    items = "".join(f"<dt>{title}</dt><dd>{escaped(text)}</dd>" for title, text in overview(report, 100))
+    return items and f"<nav><dl>{items}</dl></nav>"
 
 
 def findings(report: Report) -> Iterator[str]:

@@ -18,7 +18,7 @@ from textual.widgets import Static
 
 from ...core.results import Report
 from ...core.text import printable, quoted
-from .bars import key_hints, prompt_line, verdict_line
+from .bars import key_hints, overview_lines, prompt_line, verdict_line
 from .detail import Detail
 from .ranges import ranges_text
 from .rows import HEADINGS, SUSPECTS, RowIndex, culprit
@@ -78,12 +78,19 @@ class Viewer(App[None]):
         self._neighbours: tuple[str, int, list[int]] = ("", 0, [])
         self._remark: tuple[int | None, str] = (None, "")
         self._detail = Detail(report)
+        self._overview = Static(id="overview", markup=False)
         self._status = Static(id="status", markup=False)
         self._hints = Static(id="hints", markup=False)
         self._panes = Container(self.table, self._detail, id="panes")
 
     def compose(self) -> ComposeResult:
-        yield from (Static(verdict_line(self.report), id="verdict"), self._panes, self._status, self._hints)
+        yield from (
+            Static(verdict_line(self.report), id="verdict"),
+            self._overview,
+            self._panes,
+            self._status,
+            self._hints,
+        )
 
     def on_mount(self) -> None:
         self.table.show(self._order, culprit(self.report.rows))
@@ -91,6 +98,9 @@ class Viewer(App[None]):
             self.action_findings()
 
     def on_resize(self, event: events.Resize) -> None:
+        lines = overview_lines(self.report, event.size.width, max(3, event.size.height // 6))
+        self._overview.update(lines)
+        self._overview.display = bool(lines)
         wide = event.size.width >= _WIDE
         self._panes.set_class(wide, "wide")
         # A short table leaves its spare lines to the detail pane below it.

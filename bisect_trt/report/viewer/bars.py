@@ -6,6 +6,7 @@ from rich.text import Text
 
 from ...core.results import Report
 from ...core.text import counted, printable
+from ..overview import overview
 
 _VERDICT_COLOURS = {"agree": "green", "fault": "red", "inconclusive": "yellow"}
 _HINTS = {
@@ -27,6 +28,14 @@ def verdict_line(report: Report) -> Text:
     label = f" {printable(report.verdict.upper())} ", f"bold reverse {_VERDICT_COLOURS.get(report.verdict, '')}"
     count = f"{counted(len(report.findings), 'finding')}. " if len(report.findings) > 1 else ""
     return Text.assemble(label, " ", (count, "bold"), printable(report.summary))
+
+
+def overview_lines(report: Report, width: int, most: int) -> Text:
+    """The workaround is the last line, and always has room."""
+    lines = [Text.assemble((f"{title}: ", "bold"), text) for title, text in overview(report, max(16, width - 50))]
+    if len(lines) > most:
+        lines[most - 2 : -1] = [Text(f"{len(lines) - most + 1} more; v shows them all", "dim")]
+    return Text("\n").join(lines)
 
 
 def key_hints(width: int) -> Text:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from textual.strip import Strip
 
 from ...core.results import Row
 from ...core.text import printable, shape_text
+from ..names import short_names
 from ..terminal import STATUS_STYLES, cells
 from .rows import HEADINGS, SUSPECTS
 
@@ -54,6 +56,7 @@ class Table(ScrollView, can_focus=True):
         self.sorted_by = HEADINGS[0]
         self._table_rows = rows
         self._wanted_widths = _natural_widths(rows)
+        self._names = functools.lru_cache(1)(lambda width: short_names((row.name for row in rows), width))
 
     @property
     def current(self) -> int | None:
@@ -103,6 +106,7 @@ class Table(ScrollView, can_focus=True):
         elif position < len(self.shown):
             row = self._table_rows[self.shown[position]]
             marker, texts = " ", [str(self.shown[position] + 1), *cells(row)]
+            texts[_NODE] = self._names(widths[_NODE])[row.name]
             bar, colour = _bar(row.accumulated, min(spare, 24)), STATUS_STYLES.get(row.status, "")
             plain = colour if row.status in (*SUSPECTS, "unchecked") else ""
             styles = ["dim", *[plain] * (_STATUS - 1), colour, colour]
@@ -161,13 +165,7 @@ def _natural_widths(rows: Sequence[Row]) -> list[int]:
 
 def _fitted(text: str, width: int, column: int) -> str:
     if cell_len(text) > width:
-        if column != _NODE:
-            return set_cell_size(text, width - 1) + "…"
-        # Node names are paths, which differ at the end.
-        text = text[-width:]
-        while cell_len(text) >= width:
-            text = text[1:]
-        text = "…" + text
+        return set_cell_size(text, width - 1) + "…"
     return text.rjust(width) if column in _NUMBERS else set_cell_size(text, width)
 
 
