@@ -9,18 +9,23 @@ import psutil
 
 
 class Cost(NamedTuple):
+    """`parts_mib` has each process's share of the peak, and `lines` the time at which each line was printed."""
+
     seconds: float
     peak_mib: int
     status: int
+    parts_mib: list[int]
+    lines: list[tuple[float, str]]
 
 
 def measure(command, log, **keywords):
     """Memory is the sum of the processes' resident sets, sampled 20 times a second."""
-    started, peak = time.monotonic(), 0
-    with log.open("w") as stream:
+    started, peak, lines = time.monotonic(), [], []
+    with log.open("w") as stream, log.open(errors="replace") as printed:
         process = psutil.Popen([str(word) for word in command], stdout=stream, stderr=subprocess.STDOUT, **keywords)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children(True))))
+                peak = max(peak, [member.memory_info().rss for member in (process, *process.children(True))], key=sum)
+            lines += [(round(time.monotonic() - started, 1), line.rstrip()) for line in printed.readlines()]
             time.sleep(0.05)
-    return Cost(time.monotonic() - started, peak // 2**20, process.returncode)
+    return Cost(time.monotonic() - started, sum(peak) >> 20, process.returncode, [size >> 20 for size in peak], lines)
