@@ -98,7 +98,7 @@ class Prover:
             return Proof(tried=["Nothing, since precision is not what is wrong."])
         if self.last is None:
             gap = as_is.scores["l2"] / (self._repairs.scores["l2"] or 1e-9) if as_is.scores else 1.0
-            self.attempt(_wider(Margin(), gap) if gap > 1 and not backend_is_wrong else Margin())
+            self.attempt(_wider(Margin(), gap) if 1 < gap < _MOST_ROUNDING_GAP and not backend_is_wrong else Margin())
         while self.last is not None:
             proposal, engine = self.last
             if engine.scores is None or budget.spent(engine.scores) <= 1 or backend_is_wrong:
@@ -111,6 +111,7 @@ class Prover:
             # The simulation leaves out TF32, in which the islands' own products may run.
             margin = _wider(proposal.margin, engine.scores["l2"] / (proposal.scores["l2"] or 1e-9))
             if len(proof.tried) == _MOST_BUILDS or not self.attempt(margin, not self._checker.runtime.uses_tf32):
+                proof.tried.append("No plan meets the budget here. `bisect-trt MODEL` looks for a wrong node.")
                 break
         if proof.engine is not None:
             self._engines.time(proof.engine)
@@ -186,7 +187,8 @@ def _wider(margin: Margin, gap: float) -> Margin:
 def has_shrunk(size: int, graph: Graph, full: int | None = None) -> bool:
     """Whether an engine has most of the saving of a typed graph's 16-bit weights. `full` is its size in fp32."""
     saving = _half_bytes(graph)
-    return saving > _VISIBLE_SAVING and size <= (full or graph.weight_bytes + saving) - saving / 2
+    weights = graph.weight_bytes + saving
+    return saving > _VISIBLE_SAVING and size <= (full or weights) * (1 - saving / weights / 2)
 
 
 def _half_bytes(graph: Graph) -> int:

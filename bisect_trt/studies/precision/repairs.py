@@ -75,6 +75,11 @@ class Repairs:
         """The model as a strongly typed builder gets it, with no repair."""
         return self.model if self.planner is None or self.typed else self.planner.mixed.convert(self.planner.fixed)
 
+    @property
+    def has_own_islands(self) -> bool:
+        planner = self.planner
+        return self.typed and planner is not None and not planner.fixed <= {*planner.islands.moves}
+
     @cached_property
     def error_in_range(self) -> float | None:
         """The L2 error that is left once all values are in range, if lost range is most of what is wrong."""

@@ -157,6 +157,9 @@ class PrecisionStudy:
             report.notices.append("There is little headroom: values twice as large as these would overflow fp16.")
         if as_is is None or simulated or not missed or repairs.error_in_range is not None:
             return False
+        if repairs.has_own_islands and self._checker.runtime.picks_types(self._checker.config):
+            report.summary += " A builder that picks types itself is free to ignore the model's own fp32 nodes."
+            return False
         index = max(range(len(names)), key=lambda at: report.samples[at].error or 0)
         probe = self._checker.assess(self._simulation.cases[index], as_is.results[index])
         if not self._checker.is_wrong(probe):
