@@ -13,9 +13,12 @@ from .probe.checker import Checker
 from .probe.prober import Prober
 from .reference.kernels import CannotRun
 from .report.bundle import Bundle, Evidence
+from .studies.advice import advise
 from .studies.anonymize import anonymize
 from .studies.explain import second_opinion, why
 from .studies.locate.fault import Fault
+from .studies.locate.investigation import Investigation
+from .studies.mechanism import mechanism_notes, name_mechanism
 from .studies.verify import retry, verify
 
 
@@ -26,10 +29,17 @@ class FindingWriter:
     """
 
     def __init__(
-        self, checker: Checker, report: Report, anonymous: bool, others: Mapping[str, Prober], stopped: bool
+        self,
+        checker: Checker,
+        investigation: Investigation,
+        report: Report,
+        anonymous: bool,
+        others: Mapping[str, Prober],
+        stopped: bool,
     ) -> None:
         self.stopped = stopped
         self._checker = checker
+        self._investigation = investigation
         self._report = report
         self._anonymous = anonymous
         self._others = others
@@ -65,8 +75,14 @@ class FindingWriter:
             plugins = dict(zip(bundle.plugins, prober.plugins, strict=True)) if self._anonymous else {}
             evidence.script = verify(checker, shared, archive, plugins)
             evidence.clause = why(fault, checker.judge)
-            evidence.notes += second_opinion(fault, checker)
+            name_mechanism(fault, self._investigation)
+            evidence.notes += [*second_opinion(fault, checker), *mechanism_notes(fault, named=not self._anonymous)]
             for python, other in self._others.items():
                 evidence.retries.append(retry(checker, other, python, shared, bundle.case, folder))
         fault.rate = fault.rate or shared.rate
-        return bundle.finish(self._report.environment)
+        finding = bundle.finish(self._report.environment)
+        # The advice is for the user, so it stays out of the zip.
+        finding.category, advice = advise(fault, checker.runtime.title)
+        finding.notes += filter(None, [advice])
+        finding.optimizers, finding.engine_layers = fault.optimizers, fault.engine_layers
+        return finding

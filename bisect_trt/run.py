@@ -121,7 +121,7 @@ def run_studies(budget: Budget | None, session: Session, checker: Checker, cases
     interrupted = isinstance(stopped, KeyboardInterrupt)
     for number, fault in enumerate(investigation.faults, 1):
         writer = FindingWriter(
-            route.checker_of(fault) if route else checker, report, options.anonymize, others, interrupted
+            route.checker_of(fault) if route else checker, investigation, report, options.anonymize, others, interrupted
         )
         report.findings.append(writer.write(number, fault))
         interrupted = writer.stopped
@@ -132,4 +132,4 @@ def run_studies(budget: Budget | None, session: Session, checker: Checker, cases
         return
     repaired = route is not None and route.finish(report, investigation, index, options.workaround)
     if options.workaround and investigation.faults and not repaired:
-        report.workaround = find_workaround(checker, investigation, report.directory)
+        report.workaround = find_workaround(checker, investigation, cases, options.build_only, report.directory)

@@ -32,7 +32,8 @@ def test_onnx_runtime_is_diagnosed_and_repaired(row, old_python, tmp_path):
     assert min(report.workaround.latency_ms, report.workaround.original_latency_ms) > 0
     assert model.read_bytes() == before
     repaired = tmp_path / "workaround.onnx"
-    assert [info.name for info in onnx.load(repaired).graph.output] == ["sigmoid_8:0", "pad:0"]
+    assert [info.name for info in onnx.load(repaired).graph.output] == ["sigmoid_8:0"]
+    assert report.findings[0].optimizers == ["Pad_Fusion"]
     feeds = dict(np.load(inputs))
     plain = onnxruntime.SessionOptions()
     plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -18,6 +18,7 @@ from bisect_trt.model.rewrites.spell_defaults import spell_defaults
 from bisect_trt.model.save import to_model
 from bisect_trt.reference.recording import Recording
 from bisect_trt.reference.walk import Reference
+from bisect_trt.studies.workaround.tensors import RecordedTensors
 
 WARP = parse(
     'g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) { a = Neg(x) y = GridSample<mode = "linear">(a, grid) }',
@@ -46,8 +47,9 @@ def test_a_rewrite_keeps_the_results(saved, tmp_path, model, name, rewrite, show
     original = onnxruntime.InferenceSession(path)
     feeds = {item.name: normal(*item.shape) for item in original.get_inputs()}
     graph = load_model(path)
-    recording = Recording(Case(graph, feeds), Reference("cpu", Clock()), tmp_path, 2**30)
-    rewritten = to_model(rewrite.apply(graph, [node for node in graph.nodes if node.name == name], recording))
+    reference = Reference("cpu", Clock())
+    tensors = RecordedTensors(Recording(Case(graph, feeds), reference, tmp_path, 2**30), reference, [])
+    rewritten = to_model(rewrite.apply(graph, [node for node in graph.nodes if node.name == name], tensors))
     onnx.checker.check_model(rewritten, full_check=True)
     assert shows in onnx.printer.to_text(rewritten)
     got = onnxruntime.InferenceSession(rewritten.SerializeToString()).run(None, feeds)
@@ -67,6 +69,15 @@ def test_the_remedies_of_several_findings_are_combined(run):
 def test_every_layer_with_the_fault_is_repaired(run):
     faults = [{"effect": "shift", "ops": ["Add", "Neg"], "fused": True}]
     report = run(chain(9), None, faults, workaround=True)
+    assert report.workaround.changes == [
+        "Put a MaxPool that changes nothing after 'n0', 'n3', 'n6', which stops the fusion."
+    ]
+    assert [info.name for info in onnx.load(report.directory / "workaround.onnx").graph.output] == ["t8"]
+
+
+def test_extra_outputs_are_the_last_resort(run):
+    faults = [{"effect": "shift", "nodes": [f"n{at}", f"n{at + 1}"], "fused": True} for at in (0, 3, 6)]
+    report = run(chain(9), None, faults, workaround=True)
     outputs = [info.name for info in onnx.load(report.directory / "workaround.onnx").graph.output]
     assert outputs == ["t8", "t0", "t3", "t6"]
 
@@ -78,13 +89,14 @@ def test_when_nothing_works_what_was_tried_is_listed(run):
     assert not (report.directory / "workaround.onnx").exists()
 
 
-def test_a_remedy_that_only_builds_is_not_offered(run, rtx):
+def test_a_remedy_that_only_builds_is_written_but_not_called_verified(run, rtx):
     report = run(*files("concat_shape"), backend="tensorrt-rtx", workaround=True)
     if "gpu" in report.environment:
         pytest.skip("needs a machine with no GPU")
     assert not report.workaround.verified
-    assert report.workaround.tried[-1].endswith("explicit padding. It builds, but needs a GPU to be verified.")
-    assert not (report.directory / "workaround.onnx").exists()
+    assert report.workaround.changes[-1].endswith("explicit padding.")
+    assert report.workaround.checked == "build"
+    assert (report.directory / "workaround.onnx").exists()
 
 
 def test_an_output_outside_the_repro_is_found_on_the_whole_model(run):

@@ -11,6 +11,7 @@ SCHEMA_VERSION = 1
 Verdict = Literal["agree", "fault", "inconclusive"]
 Kind = Literal["mismatch", "zero", "nonfinite", "shape", "parse_error", "build_error", "run_error", "crash", "timeout"]
 Blame = Literal["backend", "overflow", "underflow"]
+Category = Literal["unsupported", "limit", "export", "precision", "bug"]
 Checked = Literal["run", "build", "simulation"]
 Status = Literal["cause", "symptom", "involved", "suspect", "overflow", "underflow", "inherited", "ok", "unchecked"]
 
@@ -48,6 +49,9 @@ class Finding:
     zip: str | None = None
     real_values: list[str] | None = None
     retries: list[dict[str, str]] = field(default_factory=list)
+    category: Category | None = None
+    optimizers: list[str] = field(default_factory=list)
+    engine_layers: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass

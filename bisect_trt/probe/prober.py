@@ -20,6 +20,7 @@ from ..backends.result import Result, ScriptResult
 from ..backends.runtime import Runtime
 from ..backends.worker import Worker
 from ..config.build import BuildConfig, held_in_fp32
+from ..config.disabled import disabled
 from ..core.text import quoted
 from ..model.graph import Graph
 from ..model.precision import ConversionError, to_half
@@ -154,19 +155,21 @@ class Prober:
             return PendingResult(lambda: Result("environment", reason))
         runs = request.until == "run" and self.runtime.can_run
         unrunnable = _unrunnable(graph) if runs else None
+        profile = request.profile and full_profile(graph, request.profile, feeds)
         job = {
             "model": str(model),
             "engine": request.engine and str(request.engine),
-            "config": self.runtime.worker_config(
-                request.config, request.profile and full_profile(graph, request.profile, feeds)
-            ),
+            "config": self.runtime.worker_config(request.config, profile) | disabled(request.config),
             "profile": request.profile,
             "feeds": write_tensors(folder / "feeds", {name: (a, a.dtype.name) for name, a in feeds.items()}),
             "results": f"{folder}-results",
             "run": runs and unrunnable is None,
             "saves_timings": self.saves_timings,
             "parse_only": request.until == "parse",
-            **{name: getattr(request, name) for name in ("runs", "timed", "inspect", "cached", "keep", "slot")},
+            **{
+                name: getattr(request, name)
+                for name in ("runs", "timed", "inspect", "unfused", "cached", "keep", "slot")
+            },
         }
         worker = pool.worker("background" if self._in_background(request) else "search")
         worker.submit(job, self.timeouts)

@@ -25,7 +25,8 @@ class Request:
 
     `file` is given to the backend as it is, in place of a saved `graph`, and `engine` is run in place of a build.
     `until` is the last step to take. `runs` repeats each sample, to catch results that vary or, if `timed`, to time it.
-    `inspect` asks for the engine's layers.
+    `inspect` asks for the engine's layers, or ONNX Runtime's log of its passes.
+    `unfused` adds to the outputs the inner tensors that TensorRT did not fuse away, as debug tensors.
     A `cached` request may share kernel timings with earlier ones, or get the result of an equal one. That fixes the
     choice of kernels, so it is no proof. `keep` holds on to the engine, for a later `keep` request that can use it.
     Engines that are kept in different `slot`s do not replace each other.
@@ -41,6 +42,7 @@ class Request:
     runs: int = 4
     timed: bool = False
     inspect: bool = False
+    unfused: bool = False
     cached: bool = False
     keep: bool = False
     slot: str = ""

@@ -38,13 +38,16 @@ def why(fault: Fault, judge: Judge) -> str | None:
     probe, graph = fault.probe, fault.probe.case.graph
     if probe.comparison is None or fault.blame != "backend" or fault.cause is None:
         return None
-    if _wraps(probe):
+    if cuts_int64(probe):
         return "as if int64 values were cut to 32 bits"
     node = next((node for node in graph.nodes if node.position == fault.cause.position), None)
-    if node is None:
-        return None
+    return None if node is None else misreading(node, probe, judge)
+
+
+def misreading(node: Node, probe: Probe, judge: Judge) -> str | None:
+    assert probe.comparison is not None
     error = distance(probe.comparison.expected, probe.actual)
-    for clause, variant in _misreadings(node, graph):
+    for clause, variant in _misreadings(node, probe.case.graph):
         try:
             comparison = judge.compare(_with(probe.case, node, variant))
             if distance(comparison.expected, probe.actual) < 0.1 * error and worst(comparison.rate(probe.actual)) <= 1:
@@ -89,7 +92,7 @@ def _changes(judge: Judge, case: Case, expected: dict[str, np.ndarray]) -> bool:
         return True
 
 
-def _wraps(probe: Probe) -> bool:
+def cuts_int64(probe: Probe) -> bool:
     assert probe.comparison is not None
     arrays = [*probe.case.feeds.values(), *probe.comparison.expected.values()]
     wide = any(array.dtype == np.int64 and largest(array) >= 2**31 for array in arrays)

@@ -82,7 +82,7 @@ class OrtRunner:
         options = ort_setup.session_options(ort, config, self.plugins)
         # The arena keeps its peak for the life of the session, and rounds it up to a power of two.
         options.enable_cpu_mem_arena = False
-        options.log_severity_level = 3
+        options.log_severity_level = 1 if job["inspect"] else 3
         options.enable_profiling = self.on_gpu
         options.profile_file_prefix = job["results"]
         try:

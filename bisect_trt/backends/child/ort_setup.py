@@ -41,15 +41,16 @@ def open_session(ort: Any, model: str, options: Any, config: dict, plugins: list
         given = given | {"trt_extra_plugin_lib_paths": ";".join(libraries)}
     cuda = provider == TENSORRT and "CUDAExecutionProvider" in ort.get_available_providers()
     others: list[tuple[str, dict]] = [("CUDAExecutionProvider", {})] if cuda else []
+    keywords = {"enable_fallback": 0, "disabled_optimizers": config.get("disabled_optimizers")}
     try:
-        session = ort.InferenceSession(model, options, [(provider, given), *others], enable_fallback=0)
+        session = ort.InferenceSession(model, options, [(provider, given), *others], **keywords)
     except Exception as error:
         # With any profile, the provider wants one for each dynamic tensor at which it splits the model, too.
         if "no associated shape profiles" not in str(error):
             raise
         warn(f"The provider took its shapes from the data, since it refused the profile: {error}")
         given = {name: value for name, value in given.items() if not name.startswith("trt_profile_")}
-        session = ort.InferenceSession(model, options, [(provider, given), *others], enable_fallback=0)
+        session = ort.InferenceSession(model, options, [(provider, given), *others], **keywords)
     session.disable_fallback()
     return session
 

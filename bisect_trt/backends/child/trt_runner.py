@@ -120,6 +120,8 @@ class TrtRunner:
         context = trt_setup.create_context(self.trt, engine)
         if context is None:
             raise Failed("run_error", self._errors("The engine gave no execution context."))
+        if job["unfused"]:
+            context.unfused_tensors_debug_state = True
         runner = self.polygraphy.TrtRunner(context)
         try:
             with self._as_run_error():
@@ -198,6 +200,12 @@ class TrtRunner:
         keywords = self._resolved(job["config"]["create_config"])
         config = self.polygraphy.CreateConfig(profiles=[], **keywords)(self.builder, network)
         trt_setup.configure(self.trt, network, config, job["config"])
+        # The inspector names layers' types and tactics only at this verbosity, which changes no choice of the builder.
+        config.profiling_verbosity = self.trt.ProfilingVerbosity.DETAILED
+        if tactics := job["config"]["disabled_tactics"]:
+            config.algorithm_selector = self.selector = _make_selector(self.trt, tactics)
+        if job["unfused"]:
+            network.mark_unfused_tensors_as_debug_tensors()
         return config
 
     def _timing_cache(self, job: dict[str, Any], config: Any) -> contextlib.AbstractContextManager[None]:
@@ -263,6 +271,9 @@ class TrtRunner:
             results = runner.infer(inputs, check_inputs=False, return_raw_buffers=True)
         outputs = {}
         for name, result in results.items():
+            if isinstance(result, np.ndarray):  # Polygraphy adds the debug tensors as plain arrays.
+                outputs[name] = result, result.dtype.name
+                continue
             type_name = _TYPE_NAMES[runner.engine.get_tensor_dtype(name).name]
             dtype, shape = np.dtype(RAW_TYPES.get(type_name, type_name)), tuple(result.shape)
             size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
@@ -325,6 +336,19 @@ def _shapes(network: Any) -> dict[str, list[int]]:
                 tensor = layer.get_output(index)
                 shapes[tensor.name] = [tensor.shape[axis] for axis in range(len(tensor.shape))]
     return shapes
+
+
+def _make_selector(trt: Any, excluded: list[str]) -> Any:
+    class Selector(trt.IAlgorithmSelector):
+        def select_algorithms(self, context: Any, choices: list[Any]) -> list[int]:
+            """An empty list leaves every choice open."""
+            tactics = (f"0x{choice.algorithm_variant.tactic % 2**64:016x}" for choice in choices)
+            return [index for index, tactic in enumerate(tactics) if tactic not in excluded]
+
+        def report_algorithms(self, contexts: Any, choices: Any) -> None:
+            pass
+
+    return Selector()
 
 
 def _make_logger(trt: Any) -> Any:

@@ -11,7 +11,7 @@ from .rewrite import Tensors, rewrite
 def add_outputs(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     extra = []
     for name in (name for node in nodes for name in node.outputs if name in tensors.graph.producer):
-        dtype, shape = tensors.outline(name)
+        shape = tensors.shape(name)
         if shape is not None and name in graph.consumers and name not in graph.output_names:
-            extra.append(tensor_info(name, dtype, (None,) * len(shape) if graph.dynamic else shape))
+            extra.append(tensor_info(name, tensors.dtype(name), shape))
     return dataclasses.replace(graph, outputs=[*graph.outputs, *extra]) if extra else None

@@ -19,7 +19,7 @@ def compute_in_fp32(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph:
     result: list[Node] = []
 
     def is_half(name: str) -> bool:
-        return name in known and tensors.outline(name)[0] in HALF_TYPES
+        return name in known and tensors.dtype(name) in HALF_TYPES
 
     def cast(source: str, target: str, to: int, near: Node) -> Node:
         return Node(helper.make_node("Cast", [source], [target], f"{target}/cast", to=to), near.position)
@@ -36,5 +36,5 @@ def compute_in_fp32(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph:
         result.append(node.edited(lambda proto: rename_in_node(proto, lambda n: f"{n}/fp32" if is_half(n) else n)))
         for name in node.outputs:
             if name in halves and (name in graph.output_names or not chosen.issuperset(graph.consumers.get(name, ()))):
-                result.append(cast(f"{name}/fp32", name, element_type(tensors.outline(name)[0]), node))
+                result.append(cast(f"{name}/fp32", name, element_type(tensors.dtype(name)), node))
     return dataclasses.replace(graph, nodes=result) if wide else graph

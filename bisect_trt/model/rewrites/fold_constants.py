@@ -1,33 +1,33 @@
-"""Matches a node that reads or writes a constant, or a shape in a model whose inputs fix its shapes."""
+"""Matches a node that reads or writes a constant that the model computes, such as a dequantised int32 bias."""
 
-import dataclasses
+from collections.abc import Callable
 
 from ..graph import Graph, Node
-from ..operators import DATA_SHAPED
-from .rewrite import Tensors, rewrite
+from ..operators import is_quantizing
+from .rewrite import Tensors, replaced, rewrite
 
 
 @rewrite("Folded the constants and static shapes that lead to {}.")
 def fold_constants(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
-    data_shaped = any(node.op_type in DATA_SHAPED for node in graph.nodes)
-    known = tensors.constant if tensors.graph.dynamic or data_shaped else tensors.static
-    names = [
-        name
-        for node in nodes
-        for name in (*node.inputs, *node.outputs)
-        if name in known
-        and name in graph.producer
-        and name not in graph.output_names
-        and tensors.outline(name)[1] is not None
-    ]
-    folded = {graph.producer[name] for name in names}
-    folded = {
-        node for node in folded if known.issuperset(node.outputs) and not set(node.outputs) & set(graph.output_names)
-    }
-    if not folded:
-        return None
-    weights = graph.weights | {name: tensors.lookup(name).narrow() for node in folded for name in node.outputs}
-    graph = dataclasses.replace(graph, nodes=[node for node in graph.nodes if node not in folded], weights=weights)
-    graph = dataclasses.replace(graph, nodes=graph.ancestors(graph.output_names))
-    used = {name: array for name, array in weights.items() if name in graph.consumers or name in graph.output_names}
-    return dataclasses.replace(graph, weights=used)
+    return _fold(graph, nodes, tensors, lambda node: not _narrow_weights(node, tensors))
+
+
+@rewrite("Stored the quantised weights of {} as floats, which gives up INT8's speed there.")
+def dequantize_weights(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
+    return _fold(graph, nodes, tensors, lambda node: _narrow_weights(node, tensors))
+
+
+def _narrow_weights(node: Node, tensors: Tensors) -> bool:
+    return is_quantizing(node) and any(tensors.dtype(name).itemsize == 1 for name in (node.slots[0], *node.outputs))
+
+
+def _fold(graph: Graph, nodes: list[Node], tensors: Tensors, wanted: Callable[[Node], bool]) -> Graph | None:
+    names = (name for node in nodes for name in (*node.inputs, *node.outputs))
+    folded: dict[Node, list[Node]] = {}
+    weights = {}
+    for node in {graph.producer[name] for name in names if name in graph.producer}:
+        values = {name: value for name in node.outputs if (value := tensors.constant(name)) is not None}
+        if len(values) == len(node.outputs) and wanted(node):
+            folded[node] = []
+            weights.update(values)
+    return replaced(graph, folded, weights)

@@ -33,7 +33,7 @@ def _function_body(node: Node, graph: Graph, tensors: Tensors) -> onnx.FunctionP
     fixed = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
     typed = [version for version in schema.context_dependent_function_opset_versions if version <= opset]  # type: ignore[attr-defined]
     if typed:
-        outlines = [tensors.outline(name) if name else None for name in node.slots]
+        outlines = [(tensors.dtype(name), tensors.shape(name)) if name else None for name in node.slots]
         types = [helper.make_tensor_type_proto(element_type(o[0]), o[1]) if o else onnx.TypeProto() for o in outlines]
         content = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             max(typed), node.proto.SerializeToString(), [item.SerializeToString() for item in types]

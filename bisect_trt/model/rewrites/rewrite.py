@@ -1,31 +1,43 @@
-"""What a rewrite is, and how one that replaces single nodes is applied."""
+"""What a rewrite is, and what it may know of a model's tensors."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import onnx_graphsurgeon as gs
-from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
-from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
 
 from ..graph import Graph, Node
-from ..values import Value
+
+_SHAPED_BY_VALUES = {
+    **dict.fromkeys(("ConstantOfShape", "Range"), slice(None)),
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), slice(1, 2)),
+    **dict.fromkeys(("Resize", "Slice", "Upsample"), slice(1, None)),
+}
 
 
 class Tensors(Protocol):
-    """The tensors of `graph` on one sample. `constant` ones depend on weights alone, `static` ones also on shapes."""
+    """The tensors of the whole model, `graph`. A rewrite is applied to that graph or to a cut of it."""
 
     graph: Graph
 
-    @property
-    def constant(self) -> set[str]: ...
-    @property
-    def static(self) -> set[str]: ...
-    def lookup(self, name: str) -> Value: ...
-    def outline(self, name: str) -> tuple[np.dtype, tuple[int, ...] | None]: ...
+    def dtype(self, name: str) -> np.dtype: ...
+
+    def shape(self, name: str) -> tuple[int | None, ...] | None:
+        """None for each size that varies with the inputs, and for a value that is no tensor."""
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """The value, unless it varies with the inputs."""
+
+    def sample(self, name: str) -> np.ndarray:
+        """The value on the user's sample."""
+
+    def follows_shapes(self, name: str) -> bool:
+        """Whether the value is decided by weights and the inputs' shapes alone."""
+
+    def evaluate(self, graph: Graph, names: Sequence[str], given: Mapping[str, np.ndarray]) -> list[np.ndarray] | None:
+        """These tensors of a graph on the reference, if it can run. Inputs that are not `given` are the sample's."""
 
 
 Apply = Callable[[Graph, list[Node], Tensors], Graph | None]
@@ -42,25 +54,21 @@ def rewrite(description: str) -> Callable[[Apply], Rewrite]:
     return lambda apply: Rewrite(description, apply)
 
 
-def replaced(graph: Graph, replacements: dict[Node, list[Node]]) -> Graph | None:
-    nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
-    return dataclasses.replace(graph, nodes=nodes) if replacements else None
+def replaced(
+    graph: Graph, replacements: Mapping[Node, list[Node]], weights: Mapping[str, np.ndarray] | None = None
+) -> Graph | None:
+    """The graph with other nodes in place of some, and without the nodes and weights that this leaves unused."""
+    if not replacements:
+        return None
+    graph = dataclasses.replace(graph, nodes=[new for node in graph.nodes for new in replacements.get(node, [node])])
+    nodes = graph.ancestors(graph.output_names)
+    used = {*graph.output_names, *(name for node in nodes for name in node.inputs)}
+    kept = {name: array for name, array in {**graph.weights, **(weights or {})}.items() if name in used}
+    return dataclasses.replace(graph, nodes=nodes, weights=kept)
 
 
-def node_rewrite(operators: str, description: str) -> Callable[[Callable[[gs.Node], bool]], Rewrite]:
-    """Graphsurgeon sees one node at a time and no weights: a whole import is slow, and would corrupt int4."""
-
-    def decorate(edit: Callable[[gs.Node], bool]) -> Rewrite:
-        def apply(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
-            replacements = {}
-            for node in nodes:
-                if node.op_type in operators.split() and not tensors.graph.dynamic:
-                    known = {name: gs.Variable(name, *tensors.outline(name)) for name in (*node.inputs, *node.outputs)}
-                    imported = OnnxImporter.import_node(node.proto, {}, known, graph.opsets[""], None)
-                    if edit(imported):
-                        replacements[node] = [Node(OnnxExporter.export_node(imported), node.position, node.path)]
-            return replaced(graph, replacements)
-
-        return Rewrite(description, apply)
-
-    return decorate
+def shape_operands(node: Node) -> list[str]:
+    """The inputs whose values decide the shape of the node's result."""
+    if node.op_type not in _SHAPED_BY_VALUES:
+        return []
+    return list(filter(None, node.slots[_SHAPED_BY_VALUES[node.op_type]]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...core.results import Blame, Kind, NodeRef
 from ...model.case import Case
@@ -38,6 +39,8 @@ class Fault:
     notes: list[str] = field(default_factory=list)
     message: str = ""
     companions: frozenset[tuple[int, ...]] = frozenset()
+    optimizers: list[str] = field(default_factory=list)
+    engine_layers: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def failure(self) -> Failure:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from ...backends.result import NO_OUTPUT
@@ -58,6 +59,7 @@ class Investigation:
     def run(self) -> None:
         recording, prober, config = self.recording, self.checker.prober, self.checker.config
         request = Request.of(recording.case, config, until="run" if self._runs else "build", keep=True)
+        request = dataclasses.replace(request, inspect=self.checker.runtime.is_tensorrt)
         self.checker.progress("Building the untouched model")
         pending = prober.start(request)
         while True:
@@ -208,6 +210,8 @@ class Investigation:
 
     def _wrong_values(self, cutter: Cutter, effects: Effects, probe: Probe) -> list[Node]:
         scan = self._ensure_scan(cutter)
+        if probe is self.whole and probe.failure is not None and not scan.suspects:
+            scan.run_unfused()
         known: list[Hypothesis] = []
         removed: list[Node] = []
         unconfirmed: list[Node] = []

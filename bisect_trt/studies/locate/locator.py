@@ -10,6 +10,7 @@ from ...core.results import NodeRef
 from ...model.graph import Node
 from ...probe.checker import Checker, Probe
 from ...probe.cutter import Cutter
+from ..explain import misreading
 from .effects import Effects
 from .fault import Fault, compute_nodes
 from .passes.bodies import lifted_cases, trim_bodies
@@ -25,6 +26,7 @@ _RATE_BUILDS = 16
 _MOST_REPEAT_PROBES = 64
 _MOST_REPEAT_MISSES = 2
 _MOST_NAMED = 4
+_MOST_MISREAD = 8
 
 Misshape = tuple[Node, tuple[list[int], list[int]]]
 
@@ -186,7 +188,10 @@ class Locator:
         blame, offender = self._blame(probe)
         last = probe.case.graph.ancestors([probe.worst_output])
         fault.blame = blame  # type: ignore[assignment]
-        pointed = [node for node in members if node in suspects]
+        # In a group, the node that triggers the fault is the one that the backend can be shown to misread.
+        group = members if len(members) > 1 and blame == "backend" else []
+        misread = [node for node in group[:_MOST_MISREAD] if misreading(node, probe, self.checker.judge)]
+        pointed = misread or [node for node in members if node in suspects]
         fault.cause = (
             offender if offender in members else (pointed or compute_nodes(last) or members)[-1 if not pointed else 0]
         )

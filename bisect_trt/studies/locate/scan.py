@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ from ...model.values import Value, is_packed
 from ...probe.checker import Checker
 from ...probe.comparison import Comparison, worst
 from ...probe.cutter import Cutter
+from ...probe.request import Request
 from ...reference.kernels import CannotRun
 from ...reference.store import Store
 from ...reference.walk import given
@@ -30,6 +32,8 @@ from .fault import compute_nodes
 from .range_blame import range_problem
 from .table import set_outline
 
+_UNFUSED = "INetworkDefinition.mark_unfused_tensors_as_debug_tensors"
+_VECTORISED = re.compile("(?<!Row )major|vector|wide", re.IGNORECASE)
 _MOST_SLICE_NODES = 2000
 _MOST_FAILED_BUILDS = 6
 _MOST_DETAILED_ROWS = 3000
@@ -98,6 +102,25 @@ class Scan:
                 self._failed_builds += 1
                 self.complete &= len(nodes) > 1
                 pending += [half for half in (nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]) if len(nodes) > 1]
+
+    def run_unfused(self) -> None:
+        """Scan again through debug tensors, which leave the fusions as they are, where TensorRT has them.
+
+        They come under the engine's own names and in its layouts, so only some can be compared.
+        """
+        checker, case = self._checker, self._recording.case
+        if _UNFUSED not in checker.runtime.members:
+            return
+        result = checker.prober.run(Request.of(case, checker.config, runs=1, inspect=True, unfused=True))
+        made = [tensor for layer in result.layers if isinstance(layer, dict) for tensor in layer.get("Outputs", ())]
+        linear = {tensor["Name"] for tensor in made if not _VECTORISED.search(tensor.get("Format/Datatype", "major"))}
+        names = {name for name in result.outputs if name in self._graph.producer and name in linear | self._outputs}
+        seen = {
+            name: array for name in names if (array := result.outputs[name]).shape == self._recording.outline(name)[1]
+        }
+        for node in self._graph.nodes if seen.keys() - self._outputs else ():
+            if actual := {name: self._typed(name, seen[name]) for name in node.outputs if name in seen}:
+                self._check(node, actual, case, seen)
 
     def _slices(self) -> Iterator[list[Node]]:
         nodes: list[Node] = []

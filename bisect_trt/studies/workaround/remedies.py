@@ -5,90 +5,197 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ...backends.runtime import Runtime
 from ...config.build import BuildConfig, holding_in_fp32
+from ...config.disabled import disabling
 from ...core.formats import FP16
 from ...core.text import listing
 from ...model.graph import Graph, Node
 from ...model.rewrites.add_outputs import add_outputs
 from ...model.rewrites.compute_in_fp32 import compute_in_fp32
 from ...model.rewrites.convert_opset import other_opsets, to_opset
-from ...model.rewrites.fold_constants import fold_constants
+from ...model.rewrites.declare_shapes import declare_shapes
+from ...model.rewrites.fold_constants import dequantize_weights, fold_constants
+from ...model.rewrites.freeze_inputs import float_shape_inputs, freeze_inputs
+from ...model.rewrites.grid_sample_by_gather import grid_sample_by_gather
+from ...model.rewrites.guard_loop import guard_loop
 from ...model.rewrites.inline_functions import expand_bodies, inline_functions
+from ...model.rewrites.insert_barriers import negate_twice, pool_with_itself
+from ...model.rewrites.lift_conv_to_2d import lift_conv_to_2d
+from ...model.rewrites.mod_by_division import mod_by_division
+from ...model.rewrites.omit_defaults import omit_defaults
 from ...model.rewrites.pad_explicitly import pad_explicitly
-from ...model.rewrites.rewrite import Apply, Rewrite
+from ...model.rewrites.pad_non_zero import pad_non_zero
+from ...model.rewrites.quantize_in_float import quantize_in_float
+from ...model.rewrites.quantize_symmetrically import quantize_symmetrically
+from ...model.rewrites.recurrence_as_loop import recurrence_as_loop
+from ...model.rewrites.remove_no_ops import remove_no_ops
+from ...model.rewrites.resize_by_gather import resize_by_gather
+from ...model.rewrites.resize_half_pixel import resize_half_pixel
+from ...model.rewrites.rewrite import Apply, Rewrite, shape_operands
+from ...model.rewrites.scatter_in_loop import scatter_in_loop
+from ...model.rewrites.slice_by_gather import slice_by_gather
+from ...model.rewrites.sort_nms_rows import sort_nms_rows
 from ...model.rewrites.spell_defaults import spell_defaults
+from ...model.rewrites.split_top_k import split_top_k
+from ...model.rewrites.take_branch import force_branch, take_constant_branch
 from ...reference.precision import Precision
 from ...reference.ranges import leaves_range
 from ...reference.recording import Recording
+from ..advice import advise
 from ..locate.fault import Fault, compute_nodes
+from ..mechanism import has_tactic
+from .tensors import RecordedTensors
 
-_MOST_SINGLE_OUTPUTS = 4
+_MOST_SINGLE_PLACES = 4
 _MOST_OPSETS = 3
+_ASSUMED_SHAPES = "That holds only for the shapes of your samples and profile. Give a wider profile if you use others."
+# Each list has the rewrites that change least first. A rewrite that does not match costs no build.
+_SPELLINGS = (
+    take_constant_branch,
+    force_branch(False),
+    force_branch(True),
+    pad_explicitly,
+    spell_defaults,
+    omit_defaults,
+)
+_QUANTISATION = (quantize_symmetrically, dequantize_weights, quantize_in_float)
+_REPLACEMENTS = (
+    *(resize_by_gather, resize_half_pixel, grid_sample_by_gather, split_top_k, mod_by_division, scatter_in_loop),
+    *(recurrence_as_loop, guard_loop, lift_conv_to_2d, expand_bodies),
+)
+FUSION_STOPPERS = (negate_twice, pool_with_itself, add_outputs)
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """`rewrite` returns None where it does not apply. `nodes` are the top-level positions that it works on."""
+    """`nodes` are the top-level positions that it works on. One for the `whole_model` cannot be tried on a repro."""
 
     description: str
     nodes: frozenset[int] = frozenset()
     rewrite: Apply | None = None
     adjust: Callable[[BuildConfig], BuildConfig] = lambda config: config
+    whole_model: bool = False
+    assumes_shapes: bool = False
 
-    def apply(self, graph: Graph, recording: Recording) -> Graph | None:
+    def apply(self, graph: Graph, tensors: RecordedTensors) -> Graph | None:
+        """None where the rewrite does not match."""
         if self.rewrite is None:
             return graph
-        return self.rewrite(graph, [node for node in graph.nodes if node.position[0] in self.nodes], recording)
+        nodes = [node for node in graph.nodes if node.position[0] in self.nodes and tensors.knows(node)]
+        return self.rewrite(graph, nodes, tensors if self.assumes_shapes else tensors.proven)
+
+    def describe(self, before: Graph, after: Graph) -> str:
+        """Name the nodes that the rewrite replaced, which may be fewer than it was given."""
+        nodes = [node for node in before.nodes if node.position[0] in self.nodes]
+        nodes = compute_nodes([node for node in nodes if node not in after.index] or nodes)
+        text = self.description.replace("{}", listing(node.name for node in nodes), 1)
+        return f"{text} {_ASSUMED_SHAPES}" if self.assumes_shapes else text
 
 
-def remedies(fault: Fault, recording: Recording, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
-    assert fault.cause is not None
-    graph, group = recording.graph, compute_nodes(fault.cut.graph.nodes)
-    places = [group, *(place for place in fault.other_places if len(place) == len(group))]
-    everything = [node for nodes in (group, *fault.other_places) for node in nodes]
+def remedies(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
+    """In a dynamic model, each comes first for all shapes, and then for those given if that lets it do more."""
+    for remedy in _suitable(fault, tensors, config, runtime):
+        general = remedy.apply(tensors.graph, tensors)
+        if general is not None:
+            yield remedy
+        if tensors.graph.dynamic:
+            remedy = dataclasses.replace(remedy, assumes_shapes=True)
+            special = remedy.apply(tensors.graph, tensors)
+            if special is not None and (general is None or len(special.nodes) != len(general.nodes)):
+                yield remedy
+
+
+def _suitable(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
+    if "has no shape specified" in fault.failure.message:
+        yield dataclasses.replace(rewriting(declare_shapes, []), whole_model=True)
+    if fault.cause is None:
+        # With no node to blame, only what applies everywhere is left.
+        broad = [rewriting(lift_conv_to_2d, fault.members), *_flags(fault, config, runtime)]
+        yield from (dataclasses.replace(remedy, whole_model=True) for remedy in broad)
+        return
     if fault.blame != "backend":
-        yield from _wider_types(fault, recording, config, runtime)
-    else:
-        if len(group) > 1 and not fault.shapes:
-            yield from _barriers(fault, places)
-        # A wrong shape is one node's doing, whichever others it takes to show.
-        blamed = {
-            fault.cause.position[0],
-            *(node.position[0] for node in everything if not fault.shapes or node.signature == fault.cause.signature),
-        }
-        nodes = [node for node in graph.nodes if node.position[0] in blamed]
-        opsets = map(to_opset, other_opsets(graph, nodes)[:_MOST_OPSETS])
-        for rewrite in (spell_defaults, inline_functions, pad_explicitly, *opsets, fold_constants, expand_bodies):
-            yield _rewriting(rewrite, nodes)
-        if config.fp16 or config.bf16 or any(a.dtype.itemsize == 2 for a in fault.cut.feeds.values()):
-            yield _in_fp32(everything, config, runtime, constrain=runtime.weakly_typed)
-    if fault.kind != "parse_error":
+        yield from _wider_types(fault, tensors.recording, config, runtime)
         yield from _flags(fault, config, runtime)
+        return
+    graph, group = tensors.graph, compute_nodes(fault.cut.graph.nodes)
+    everything = [node for nodes in (fault.cut.graph.nodes, *fault.other_places) for node in nodes]
+    # A stated limit or a wrong shape is one node's doing, whichever others it takes to show.
+    bug = advise(fault, runtime.title).category == "bug"
+    fused = bug and len(group) > 1 and not fault.shapes and fault.kind != "parse_error"
+    blamed = _positions([fault.cause, *(n for n in everything if fused or n.op_type == fault.cause.op_type)])
+    nodes = compute_nodes([node for node in graph.nodes if node.position[0] in blamed])
+    places = [group, *(compute_nodes(twin) for twin in fault.other_places if len(compute_nodes(twin)) == len(group))]
+    if fused:
+        yield from (rewriting(rewrite, nodes) for rewrite in (remove_no_ops, slice_by_gather))
+        yield from (remedy for barrier in FUSION_STOPPERS[:-1] for remedy in _stopping_fusion(barrier, fault, places))
+    if fault.cause.op_type == "NonMaxSuppression" and not fault.failure.gave_no_output:
+        yield rewriting(sort_nms_rows, nodes)
+    opsets = map(to_opset, other_opsets(graph, nodes)[:_MOST_OPSETS])
+    yield from (rewriting(rewrite, nodes) for rewrite in (*_SPELLINGS, inline_functions, fold_constants))
+    yield from (rewriting(rewrite, everything) for rewrite in _QUANTISATION)
+    yield from (rewriting(rewrite, nodes) for rewrite in (*opsets, *_REPLACEMENTS, *[slice_by_gather] * (not fused)))
+    if fault.failure.gave_no_output:
+        yield dataclasses.replace(rewriting(pad_non_zero, nodes), whole_model=True)
+        if not all(tensors.follows_shapes(name) for node in group for name in shape_operands(node)):
+            frozen = freeze_inputs(float_shape_inputs(tensors), tensors)
+            yield dataclasses.replace(rewriting(frozen, nodes), whole_model=True)
+    if bug and fault.kind != "parse_error":
+        yield from _without_mechanism(fault, runtime)
+    if fused:
+        yield from _stopping_fusion(add_outputs, fault, places)
+    if bug and (config.fp16 or config.bf16 or any(a.dtype.itemsize == 2 for a in fault.cut.feeds.values())):
+        yield _in_fp32(compute_nodes(everything), config, runtime, constrain=runtime.picks_types(config))
+    if bug and fault.kind != "parse_error":
+        yield from _flags(fault, config, runtime)
+
+
+def inlining(fault: Fault, tensors: RecordedTensors) -> list[Remedy]:
+    """No cure, but it brings a node in a function or a branch within the reach of the other rewrites."""
+    inside = fault.cause is not None and fault.cause.path
+    containers = [node for node in tensors.graph.nodes if inside and node.position[0] == fault.position[0]]
+    containers += [node for twin in fault.other_places for node in twin if inside and node in tensors.graph.index]
+    return [rewriting(rewrite, containers) for rewrite in (inline_functions, take_constant_branch) if containers]
+
+
+def rewriting(rewrite: Rewrite, nodes: list[Node]) -> Remedy:
+    return Remedy(rewrite.description, _positions(nodes), rewrite.apply)
 
 
 def _positions(nodes: list[Node]) -> frozenset[int]:
     return frozenset(node.position[0] for node in nodes)
 
 
-def _barriers(fault: Fault, places: list[list[Node]]) -> Iterator[Remedy]:
-    """A tensor that is an output cannot be fused away."""
+def _stopping_fusion(rewrite: Rewrite, fault: Fault, places: list[list[Node]]) -> Iterator[Remedy]:
+    """After one inner node at a time, then after all of them, then after the last nodes too."""
     group = places[0]
     inner = [
         index for index, node in enumerate(group) if any(name in fault.cut.graph.consumers for name in node.outputs)
     ]
-    choices = [[index] for index in inner[:_MOST_SINGLE_OUTPUTS]] + [inner, list(range(len(group)))]
+    choices = [[index] for index in inner[:_MOST_SINGLE_PLACES]] + [inner, list(range(len(group)))]
     for chosen in dict.fromkeys(map(tuple, filter(None, choices))):
-        yield exposing([place[index] for place in places for index in chosen])
+        yield rewriting(rewrite, [place[index] for place in places for index in chosen])
 
 
-def exposing(nodes: list[Node]) -> Remedy:
-    return _rewriting(add_outputs, nodes)
+def _disabling(description: str, kind: str, names: list[str]) -> Remedy:
+    return Remedy(description, adjust=lambda old: disabling(old, kind, names))
 
 
-def _rewriting(rewrite: Rewrite, nodes: list[Node]) -> Remedy:
-    return Remedy(rewrite.description.format(listing(node.name for node in nodes)), _positions(nodes), rewrite.apply)
+def _without_mechanism(fault: Fault, runtime: Runtime) -> Iterator[Remedy]:
+    if fault.optimizers:
+        yield _disabling(
+            f"Disabled the optimiser's {listing(fault.optimizers)}.", "disabled_optimizers", fault.optimizers
+        )
+    tactics = list(dict.fromkeys(layer["tactic"] for layer in fault.engine_layers if has_tactic(layer)))
+    off = {name: False for name, on in runtime.tactic_sources.items() if on}
+    if tactics and off:
+        yield _flag(f"Turned off the tactic sources {', '.join(off)}.", tactic_sources=off)
+    # The inspector told of the whole model's engine, and a repro may get other tactics.
+    if tactics and "IBuilderConfig.algorithm_selector" in runtime.members:
+        what = f"Excluded the tactic {', '.join(tactics)}. No flag does that: your build needs an IAlgorithmSelector."
+        yield dataclasses.replace(_disabling(what, "disabled_tactics", tactics), whole_model=True)
 
 
 def _wider_types(fault: Fault, recording: Recording, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
@@ -108,7 +215,7 @@ def _wider_types(fault: Fault, recording: Recording, config: BuildConfig, runtim
         nodes = grown
     for _ in range(len(fault.cut.graph.nodes) + 1):
         yield _in_fp32(nodes, config, runtime, constrain=False)
-        if runtime.weakly_typed and runtime.is_tensorrt:
+        if runtime.picks_types(config) and runtime.is_tensorrt:
             yield _in_fp32(nodes, config, runtime, constrain=True)
         nodes, before = with_users(nodes, lambda name: True), nodes
         if len(nodes) == len(before):
@@ -118,24 +225,25 @@ def _wider_types(fault: Fault, recording: Recording, config: BuildConfig, runtim
 def _in_fp32(nodes: list[Node], config: BuildConfig, runtime: Runtime, constrain: bool) -> Remedy:
     """A weakly typed builder may ignore casts, and then has to be told about each layer as well."""
     names = tuple(node.name for node in nodes)
-    told = constrain or ((config.fp16 or config.bf16) and not runtime.weakly_typed)
+    told = constrain or ((config.fp16 or config.bf16) and not runtime.picks_types(config))
     how = "casts and precision constraints" if constrain else "explicit casts"
     return Remedy(
-        f"Kept {listing(names)} in fp32 with {how}.",
+        f"Kept {{}} in fp32 with {how}.",
         _positions(nodes),
         compute_in_fp32,
         lambda old: holding_in_fp32(old, names) if told else old,
     )
 
 
-def _flags(fault: Fault, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
-    def flag(description: str, **changes: object) -> Remedy:
-        return Remedy(description, adjust=lambda old: dataclasses.replace(old, **changes))  # type: ignore[arg-type]
+def _flag(description: str, **changes: Any) -> Remedy:
+    return Remedy(description, adjust=lambda old: dataclasses.replace(old, **changes))
 
+
+def _flags(fault: Fault, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
     if config.tf32 and runtime.uses_tf32 and not fault.failure.gave_no_output:
-        yield flag("Turned TF32 off.", tf32=False)
+        yield _flag("Turned TF32 off.", tf32=False)
     if fault.blame == "backend":
         for level in reversed(range(min(3, 3 if config.opt_level is None else config.opt_level))):
-            yield flag(f"Lowered the optimisation level to {level}.", opt_level=level)
+            yield _flag(f"Lowered the optimisation level to {level}.", opt_level=level)
     if config.fp16 or config.bf16:
-        yield flag("Built without fp16 and bf16.", fp16=False, bf16=False)
+        yield _flag("Built without fp16 and bf16.", fp16=False, bf16=False)

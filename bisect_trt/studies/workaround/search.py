@@ -1,4 +1,4 @@
-"""Try remedies on each repro, then the winners together on the whole model."""
+"""Try remedies on each repro, then the winners together on the whole model. Repeat for the faults behind those."""
 
 from __future__ import annotations
 
@@ -8,201 +8,265 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx
-
 from ...config.build import BuildConfig
+from ...config.disabled import disabled
 from ...config.spellings import our_flags, trtexec_flags
 from ...core.clock import OutOfTime
 from ...core.results import Workaround
 from ...model.case import Case
 from ...model.graph import Graph, Node
-from ...model.save import save_model, to_model
+from ...model.save import save_model
 from ...probe.checker import Checker, Probe
-from ...probe.comparison import Comparison, Judge, worst
 from ...probe.request import Request
-from ...reference.kernels import CannotRun
-from ...reference.precision import Precision
 from ..locate.fault import Fault, compute_nodes
 from ..locate.investigation import Investigation
 from ..locate.reducer import delta_debug
-from .remedies import Remedy, exposing, remedies
+from ..mechanism import name_mechanism
+from .checks import Checks, NotEqual, problem, with_graph
+from .remedies import FUSION_STOPPERS, Remedy, inlining, remedies, rewriting
+from .tensors import RecordedTensors, profile_corners
 
-_MOST_WHOLE_BUILDS = 6
-_MOST_MARKING_BUILDS = 24
+_MOST_ROUNDS = 8
+_MOST_WHOLE_BUILDS = 12
+_MOST_BISECTING_BUILDS = 24
+_SAMPLES_FOR_SHAPES = 8
 _TIMED = {"runs": 200, "timed": True}
 
 
-class _Cure(NamedTuple):
-    changes: list[str]
-    case: Case
+class _Model(NamedTuple):
+    """The user's model and flags, after some changes."""
+
+    graph: Graph
     config: BuildConfig
+    changes: tuple[str, ...] = ()
+
+
+class _Attempt(NamedTuple):
+    model: _Model
     probe: Probe
+    notes: list[str]
 
 
-def find_workaround(checker: Checker, investigation: Investigation, directory: Path) -> Workaround:
-    search = _Search(checker, investigation)
+def find_workaround(
+    checker: Checker, investigation: Investigation, samples: Sequence[Case], build_only: bool, directory: Path
+) -> Workaround:
+    search = _Search(checker, investigation, samples, build_only)
     try:
-        return search.run(directory)
+        cure = search.run()
+        if cure is not None:
+            return search.offer(cure, directory)
     except (OutOfTime, KeyboardInterrupt):
         checker.prober.abandon()
-        return Workaround(False, tried=[*search.tried, "The search for a workaround was stopped early."])
+        search.tried.append("The search for a workaround was stopped early.")
+    return Workaround(False, tried=search.tried or ["Nothing, since no remedy applies to these nodes."])
 
 
 class _Search:
-    def __init__(self, checker: Checker, investigation: Investigation) -> None:
+    def __init__(
+        self, checker: Checker, investigation: Investigation, samples: Sequence[Case], build_only: bool
+    ) -> None:
         self.tried: list[str] = []
         self._checker = checker
-        self._investigation = investigation
-        self._recording = investigation.recording
-        self._comparisons: dict[tuple[Graph, Judge], Comparison] = {}
+        self._first = investigation
+        self._build_only = build_only
+        self._until = "build" if build_only else "run"
+        self._case = case = investigation.recording.case
+        corners = profile_corners(case, checker.judge.reference)
+        self._others = [case, *corners, *(samples[index] for index in range(min(len(samples), _SAMPLES_FOR_SHAPES)))]
+        self._start_round(investigation, _Model(case.graph, checker.config))
+        self._checks = Checks(checker, self._tensors, case, corners, samples)
 
-    def run(self, directory: Path) -> Workaround:
-        faults, backend = self._investigation.faults, self._checker.prober
-        if any(fault.cause is None for fault in faults):
-            return Workaround(False, tried=["Nothing, since a finding was not narrowed to its nodes."])
-        if self._recording.uncheckable_nodes:
-            return Workaround(False, tried=["Nothing, since the reference cannot check all of this model's nodes."])
-        queues = [self._working(fault) for fault in faults]
-        chosen = [next(queue, None) for queue in queues]
-        cure = None
-        for attempt in range(_MOST_WHOLE_BUILDS):
-            winners = [remedy for remedy in chosen if remedy is not None]
-            if len(winners) < len(faults) or (cure := self._on_whole_model(winners)):
-                break
-            # Which remedy fell short is not known, so each finding moves on to its next in turn.
-            turns = [(attempt + step) % len(faults) for step in range(len(faults))]
-            index, remedy = next(((i, remedy) for i in turns if (remedy := next(queues[i], None))), (0, None))
-            chosen[index] = remedy
-        cure = cure or self._fewest_outputs(chosen)
-        if cure and backend.runtime.can_run:
-            return self._offer(cure, directory)
-        if cure:
-            self.tried.append(f"{' '.join(cure.changes)} It builds, but needs a GPU to be verified.")
-        return Workaround(False, tried=self.tried or ["Nothing, since no remedy applies to these nodes."])
-
-    def _fewest_outputs(self, chosen: list[Remedy | None]) -> _Cure | None:
-        """Marking hid a fault that no output of its repro cures. So search the whole model for the marks that do."""
-        graph = self._recording.graph
-        pairs = list(zip(self._investigation.faults, chosen, strict=True))
-        if not any(fault.hidden for fault, _ in pairs) or any(not (fault.hidden or remedy) for fault, remedy in pairs):
+    def run(self) -> _Attempt | None:
+        if not self._checks.possible():
+            self.tried.append("Nothing, since the reference cannot check all of this model's nodes.")
             return None
-        others = [remedy for fault, remedy in pairs if remedy and not fault.hidden]
-        hidden = [nodes for fault, _ in pairs if fault.hidden for nodes in (fault.cut.graph.nodes, *fault.other_places)]
-        group = graph.ordered({node for nodes in hidden for node in nodes if node in graph.index})
-        cures: list[_Cure] = []
-        builds = self._checker.prober.builds
+        for _ in range(_MOST_ROUNDS):
+            attempt = self._round()
+            if attempt is None or attempt.probe.passed:
+                return attempt
+            self._look_again(attempt)
+        return None
 
-        def works(nodes: list[Node]) -> list[Node] | None:
-            affordable = self._checker.prober.builds - builds < _MOST_MARKING_BUILDS
-            cure = self._on_whole_model([*others, exposing(nodes)], noted=not cures) if affordable else None
-            cures.extend(filter(None, [cure]))
-            return nodes if cure else None
+    def _start_round(self, investigation: Investigation, model: _Model) -> None:
+        self._model, self._faults, self._before = model, investigation.faults, investigation.whole
+        self._recording, reference = investigation.recording, self._checker.judge.reference
+        others = [with_graph(case, model.graph) for case in self._others]
+        self._last: tuple[list[Remedy], _Attempt | None] | None = None
+        self._tensors = RecordedTensors(self._recording, reference, others)
 
-        for nodes in (group, graph.neighbours(group), graph.nodes):
-            inner = [node for node in compute_nodes(nodes) if not set(node.outputs) <= set(graph.output_names)]
-            if works(inner):
-                delta_debug(inner, works)
-                return cures[-1]
+    def _look_again(self, attempt: _Attempt) -> None:
+        """Find the next fault, in the model as repaired so far."""
+        graph = attempt.model.graph
+        graph = dataclasses.replace(graph, nodes=[Node(node.proto, (index,)) for index, node in enumerate(graph.nodes)])
+        checker = self._checker.with_config(attempt.model.config)
+        investigation = Investigation(checker, checker.record(with_graph(attempt.probe.case, graph)), self._build_only)
+        investigation.run()
+        for fault in investigation.faults:
+            name_mechanism(fault, investigation)
+        self._start_round(investigation, attempt.model._replace(graph=graph))
+        self.tried += [
+            f"After that, {fault.cause!r} fails ({fault.kind}). {fault.failure.message.partition(chr(10))[0]}".strip()
+            for fault in self._faults
+            if fault.cause
+        ]
+
+    def _round(self) -> _Attempt | None:
+        """A cure, or else a model that gets further than this round's, or else None."""
+        queues = [self._working(fault) for fault in self._faults]
+        chosen = {index: remedy for index, queue in enumerate(queues) if (remedy := next(queue, None))}
+        changed = None
+        for turn in range(_MOST_WHOLE_BUILDS if chosen else 0):
+            attempt = self._on_whole_model(list(chosen.values()))
+            if attempt and (attempt.probe.passed or self._gets_further(attempt.probe)):
+                return attempt
+            changed = changed or (attempt if attempt and self._changes_error(attempt.probe) else None)
+            # Which remedy fell short is not known, so each finding moves on to its next in turn.
+            turns = [(turn + step) % len(queues) for step in range(len(queues))]
+            index, remedy = next(((i, remedy) for i in turns if (remedy := next(queues[i], None))), (0, None))
+            if remedy is None:
+                break
+            chosen[index] = remedy
+        inlined = [remedy for fault in self._faults for remedy in inlining(fault, self._tensors)]
+        return self._bisected(chosen) or changed or (self._on_whole_model(inlined) if inlined else None)
+
+    def _gets_further(self, probe: Probe) -> bool:
+        """Whether it fails in another way or place than this round's model, or only on another sample."""
+        before, after = self._before.failure if self._before else None, probe.failure
+        feeds = self._recording.case.feeds
+        if after is not None and any(
+            array.tobytes() != feeds[name].tobytes() for name, array in probe.case.feeds.items()
+        ):
+            return True
+        if before is None or after is None or not before.gave_no_output:
+            return False
+        return not before.same(after) or (before.names, repr(before.rejected)) != (after.names, repr(after.rejected))
+
+    def _changes_error(self, probe: Probe) -> bool:
+        before = self._before
+        return bool(before and before.judgements and probe.judgements and _error(probe) < _error(before) / 2)
+
+    def _bisected(self, chosen: dict[int, Remedy]) -> _Attempt | None:
+        """Marking hid a fault that nothing in its repro cures. So search the whole model for where to stop fusions."""
+        graph = self._model.graph
+        hidden = [fault for fault in self._faults if fault.hidden]
+        others = [chosen.get(index) for index, fault in enumerate(self._faults) if not fault.hidden]
+        if not hidden or None in others:
+            return None
+        places = [nodes for fault in hidden for nodes in (fault.cut.graph.nodes, *fault.other_places)]
+        group = graph.ordered({node for nodes in places for node in nodes if node in graph.index})
+        cures: list[_Attempt] = []
+        for stopper in FUSION_STOPPERS:
+            budget = self._checker.prober.builds + _MOST_BISECTING_BUILDS
+
+            def works(nodes: list[Node]) -> list[Node] | None:
+                together = [*filter(None, others), rewriting(stopper, nodes)]  # noqa: B023
+                affordable = self._checker.prober.builds < budget  # noqa: B023
+                attempt = self._on_whole_model(together, noted=not cures) if affordable else None
+                cures.extend([attempt] if attempt and attempt.probe.passed else [])
+                return nodes if attempt and attempt.probe.passed else None
+
+            for nodes in (group, graph.neighbours(group), graph.nodes):
+                inner = [node for node in compute_nodes(nodes) if not set(node.outputs) <= set(graph.output_names)]
+                if works(inner):
+                    delta_debug(inner, works)
+                    return cures[-1]
         return None
 
     def _working(self, fault: Fault) -> Iterator[Remedy]:
         """The remedies that cure the repro, lazily, since each costs a build."""
-        checker = self._checker
-        cut = fault.cut
-        if fault.blame != "backend" or fault.cause is None or fault.cause.path:
+        checker, config = self._checker, self._model.config
+        if fault.blame != "backend" or (fault.cause and fault.cause.path):
             # A cure for lost range reaches past the symptom, and one inside a body has to go through its container.
-            positions = {node.position[0] for node in cut.graph.nodes}
-            top = [node for node in self._recording.graph.nodes if node.position[0] in positions]
-            cut = checker.cutter(self._recording).cut(top)
-            fault = dataclasses.replace(fault, cut=cut)
-        for remedy in remedies(fault, self._recording, checker.config, checker.runtime):
-            changed = self._applied([remedy], cut)
-            if changed is None or (changed[0].graph is cut.graph and changed[1] == checker.config):
+            positions = {node.position[0] for node in fault.cut.graph.nodes}
+            top = [node for node in self._model.graph.nodes if node.position[0] in positions]
+            fault = dataclasses.replace(fault, cut=checker.cutter(self._recording).cut(top))
+        checks = Checks(checker, self._tensors, fault.cut)
+        for remedy in remedies(fault, self._tensors, config, checker.runtime):
+            if remedy.whole_model:
+                attempt = self._on_whole_model([remedy])
+                if attempt and (attempt.probe.passed or self._gets_further(attempt.probe)):
+                    yield remedy
                 continue
-            checker.progress(f"Trying a remedy: {remedy.description}")
-            problem = self._problem(cut, *changed, fault.tries)
-            if isinstance(problem, str):
-                self.tried.append(f"{remedy.description} On the repro: {problem}")
+            graph = remedy.apply(fault.cut.graph, self._tensors)
+            if graph is None or (graph is fault.cut.graph and remedy.adjust(config) == config):
+                continue
+            description = remedy.describe(fault.cut.graph, graph)
+            checker.progress(f"Trying a remedy: {description}")
+            try:
+                # A repro that folds to a constant leaves nothing to build.
+                request = {"until": self._until, "cached": True}
+                reason = graph.nodes and problem(checks.check(graph, remedy.adjust(config), fault.tries, **request)[0])
+            except NotEqual as error:
+                reason = str(error)
+            if reason:
+                self.tried.append(f"{description} On the repro: {reason}")
             else:
                 yield remedy
 
-    def _applied(self, chosen: Sequence[Remedy], case: Case) -> tuple[Case, BuildConfig] | None:
-        graph, config = case.graph, self._checker.config
-        for remedy in {remedy.description: remedy for remedy in chosen}.values():
-            rewritten = remedy.apply(graph, self._recording)
-            if rewritten is None:
-                return None
-            graph, config = rewritten, remedy.adjust(config)
-        return (case if graph is case.graph else Case(graph, case.feeds, case.profile)), config
+    def _applied(self, chosen: Sequence[Remedy]) -> _Model:
+        graph, config, changes = self._model
+        for remedy in {(remedy.description, remedy.nodes): remedy for remedy in chosen}.values():
+            # A remedy finds nothing left to do if another has replaced its nodes.
+            if (rewritten := remedy.apply(graph, self._tensors)) is not None:
+                changes += (remedy.describe(graph, rewritten),)
+                graph, config = rewritten, remedy.adjust(config)
+        return _Model(graph, config, changes)
 
-    def _on_whole_model(self, winners: list[Remedy], noted: bool = True) -> _Cure | None:
+    def _on_whole_model(self, winners: list[Remedy], noted: bool = True) -> _Attempt | None:
         self._checker.progress("Trying the workaround on the whole model")
-        changes = list(dict.fromkeys(remedy.description for remedy in winners))
-        changed = self._applied(winners, self._recording.case)
-        tries = max(fault.tries for fault in self._investigation.faults)
-        result = self._problem(self._recording.case, *changed, tries, whole=True) if changed else "it does not apply."
-        if changed and isinstance(result, Probe):
-            return _Cure(changes, *changed, result)
-        self.tried += [f"{' '.join(changes)} On the whole model: {result}"] if noted else []
-        return None
-
-    def _problem(self, original: Case, case: Case, config: BuildConfig, tries: int, whole: bool = False) -> Probe | str:
-        """Why a changed case is no cure, or else its probe. It is always judged against the original's reference."""
-        checker = self._checker.with_config(config)
-        if case is not original and (reason := self._difference(original, case)):
-            return reason
-        comparison = self._compare(original, checker.judge)
-        for attempt in range(tries):
-            result = checker.prober.run(Request.of(case, config, **(_TIMED if whole else {"cached": not attempt})))
-            probe = checker.assess(case, result, comparison)
-            if not probe.passed:
-                return probe.doubt or f"it still fails ({probe.failure.kind if probe.failure else ''})."
-        return (whole and self._unchanged_error(probe)) or probe
-
-    def _difference(self, original: Case, case: Case) -> str | None:
-        judge = dataclasses.replace(self._checker.judge, precision=Precision(), tolerance=None)
-        try:
-            if case.graph.weight_bytes < 2**30:
-                onnx.checker.check_model(to_model(case.graph))
-            rewritten = judge.compare(case).expected
-        except (CannotRun, onnx.checker.ValidationError):
-            return "the rewritten model is not valid."
-        return "it changes the model's results." if worst(self._compare(original, judge).rate(rewritten)) > 1 else None
-
-    def _compare(self, original: Case, judge: Judge) -> Comparison:
-        """Every remedy is held against the same few cases, so their reference and noise runs are kept."""
-        key = original.graph, judge
-        if key not in self._comparisons:
-            self._comparisons[key] = judge.compare(original)
-        return self._comparisons[key]
-
-    def _unchanged_error(self, probe: Probe) -> str | None:
-        """A fault can be small enough to sit inside the whole model's envelope. Then the error must at least fall."""
-        before = self._investigation.whole
-        if before is None or before.failure is not None or not before.judgements:
+        model, attempt = self._applied(winners), None
+        if model.changes == self._model.changes:
             return None
-        if all(fault.blame != "backend" for fault in self._investigation.faults):
-            return None  # That build was right by luck.
-        errors = [max(found.error for found in item.judgements.values()) for item in (before, probe)]
-        return "the outputs are as far off as before." if errors[1] > errors[0] / 2 else None
+        if self._last is not None and self._last[0] == winners:
+            return self._last[1]
+        try:
+            tries = max(fault.tries for fault in (*self._first.faults, *self._faults))
+            attempt = _Attempt(
+                model, *self._checks.check(model.graph, model.config, tries, until=self._until, **_TIMED)
+            )
+            reason = problem(attempt.probe)
+            if not reason and self._as_far_off(attempt.probe):
+                attempt, reason = None, "the outputs are as far off as before."
+        except NotEqual as error:
+            reason = str(error)
+        if attempt and self._gets_further(attempt.probe):
+            reason = "it gets past that fault."
+        if reason and noted:
+            self.tried.append(f"{' '.join(model.changes[len(self._model.changes) :])} On the whole model: {reason}")
+        self._last = winners, attempt
+        return attempt
 
-    def _offer(self, cure: _Cure, directory: Path) -> Workaround:
-        checker, backend = self._checker, self._checker.prober
-        changes, case, config, probe = cure
-        workaround = Workaround(True, changes=changes, tried=self.tried)
-        converted = checker.runtime.converts(config)
-        if case is not self._recording.case or converted:
+    def _as_far_off(self, probe: Probe) -> bool:
+        """A fault can be small enough to sit inside the whole model's envelope. Then the error must at least fall."""
+        before = self._first.whole
+        if before is None or before.failure is not None or not before.judgements:
+            return False
+        # With lost range alone, that build was right by luck.
+        return any(fault.blame == "backend" for fault in self._first.faults) and _error(probe) > _error(before) / 2
+
+    def offer(self, cure: _Attempt, directory: Path) -> Workaround:
+        checker, runtime = self._checker, self._checker.runtime
+        (graph, config, changes), ran = cure.model, cure.probe.result.status == "ran"
+        workaround = Workaround(ran or self._build_only, changes=[*changes, *cure.notes], tried=self.tried)
+        workaround.checked = "run" if ran else "build"
+        if graph is not self._case.graph or runtime.converts(config):
             workaround.model = "workaround.onnx"
-            save_model(backend.as_built(case.graph, config), directory / workaround.model)
-        left = checker.runtime.after_conversion(config)
-        workaround.flags = list(map(shlex.quote, (trtexec_flags if checker.runtime.is_tensorrt else our_flags)(left)))
-        workaround.latency_ms = _milliseconds(probe.result.latency)
-        whole = self._investigation.whole
+            save_model(checker.prober.as_built(graph, config), directory / workaround.model)
+        left = runtime.after_conversion(config)
+        workaround.flags = list(map(shlex.quote, (trtexec_flags if runtime.is_tensorrt else our_flags)(left)))
+        if optimizers := disabled(config)["disabled_optimizers"]:
+            workaround.flags.append(f"disabled_optimizers={optimizers}")
+        workaround.latency_ms = _milliseconds(cure.probe.result.latency)
+        whole = self._first.whole
         if whole is not None and whole.result.status == "ran":
             checker.progress("Timing the original model")
-            timed = backend.run(Request.of(whole.case, checker.config, keep=True, **_TIMED))
+            timed = checker.prober.run(Request.of(whole.case, checker.config, keep=True, **_TIMED))
             workaround.original_latency_ms = _milliseconds(timed.latency)
         return workaround
+
+
+def _error(probe: Probe) -> float:
+    return max(found.error for found in probe.judgements.values())
 
 
 def _milliseconds(seconds: float | None) -> float | None:

@@ -109,6 +109,8 @@ def trim_bodies(reducer: Reducer) -> None:
         for body in node.bodies.values()
         for proto in nested_nodes(body.node)
         if proto.op_type not in ("Constant", "Identity")
+        # The node by which one branch differs in rank from the other is what the user has to change.
+        and not (node.op_type == "If" and reducer.target.gave_no_output and _changes_rank(proto, seen.values))
     ]
     placeholders = {proto.output[0]: found for proto in inner if (found := _placeholder(proto, seen.values))}
 
@@ -121,6 +123,10 @@ def trim_bodies(reducer: Reducer) -> None:
         return kept if reducer.attempt(reducer.checker.recut(case, reducer.dynamic)) else None
 
     delta_debug(list(placeholders), keep_only, least=0)
+
+
+def _changes_rank(proto: onnx.NodeProto, values: dict[str, Value]) -> bool:
+    return len({values[name].data.ndim for name in (*proto.input[:1], *proto.output[:1]) if name in values}) > 1
 
 
 def _placeholder(proto: onnx.NodeProto, values: dict[str, Value]) -> onnx.NodeProto | None:

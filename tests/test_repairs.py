@@ -1,0 +1,154 @@
+"""Real refusals and optimiser faults, from the finding and its advice to a model that works."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from faults import files, repro_nodes
+from graphs import normal, parse
+
+from bisect_trt import load_report
+
+BATCHES = {"min_shapes": "image:1x3x16x16", "opt_shapes": "image:2x3x16x16", "max_shapes": "image:4x3x16x16"}
+
+
+def outputs(path, feeds, **keywords):
+    return onnxruntime.InferenceSession(path, **keywords).run(None, feeds)
+
+
+@pytest.fixture
+def repair(run, rtx):
+    def call(model, inputs=None, **options):
+        return run(model, inputs, **{"backend": "tensorrt-rtx", "workaround": True, "build_only": True, **options})
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("case", "category", "change"),
+    [
+        ("qdq_int32_bias", "unsupported", "Folded the constants and static shapes that lead to 'bias0', 'bias1'."),
+        ("resize_tf_floor", "unsupported", "Replaced 'nearest_tf' with a Gather"),
+        ("resize_antialias", "unsupported", "Replaced 'downsample' with a Gather"),
+        ("topk_sort", "limit", "Split 'argsort' into rounds"),
+        ("concat_shape", "bug", "Replaced ceil_mode and auto_pad in 'pool'"),
+    ],
+)
+def test_a_refusal_is_explained_and_repaired(repair, case, category, change):
+    model, inputs = files(case)
+    report = repair(model, inputs)
+    assert [finding.category for finding in report.findings] == [category]
+    assert (report.workaround.verified, report.workaround.checked) == (True, "build")
+    (only,) = report.workaround.changes
+    assert only.startswith(change)
+    assert not any("fusion" in line or "optimisation level" in line for line in report.workaround.tried)
+    repaired, feeds = report.directory / "workaround.onnx", dict(np.load(inputs))
+    np.testing.assert_allclose(outputs(repaired, feeds), outputs(model, feeds), atol=0.02 if "qdq" in case else 1e-5)
+    assert repair(repaired, inputs).verdict == "agree"
+    assert load_report(report.directory).workaround == report.workaround
+
+
+def test_an_if_that_takes_both_branches_says_where_it_differs(repair):
+    report = repair(*files("if_squeeze_batch"), **BATCHES)
+    (finding,) = report.findings
+    assert finding.category == "export"
+    assert "Squeeze" in {node.op_type for node in repro_nodes(report.directory / finding.repro)}
+    assert report.workaround.changes == [
+        "Replaced 'maybe_squeeze' with its else branch, whatever the shapes.",
+        "For 'image' of 1x3x16x16, the output 'Sigmoid_19_out' now has the shape 1x1x16x16 instead of 1x16x16. "
+        "Its values are the same.",
+    ]
+    feeds = {"image": normal(3, 3, 16, 16)}
+    got, wanted = (
+        outputs(path, feeds) for path in (report.directory / "workaround.onnx", files("if_squeeze_batch")[0])
+    )
+    np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
+def test_what_has_no_static_form_is_said_to_have_none(repair):
+    report = repair(parse("g (float[4, 3] x) => (int64[2, ?] y) { y = NonZero(x) }"))
+    assert "there is none for other uses" in report.findings[0].notes[-1]
+    assert (report.workaround.verified, report.workaround.checked, report.workaround.model) == (False, None, None)
+    assert not (report.directory / "workaround.onnx").exists()
+
+
+def test_a_float_input_that_decides_a_shape_is_frozen_unless_the_samples_differ(repair, tmp_path):
+    model = parse(
+        "g (float[2] x, float[1] size) => (float[?] y) { n = Cast<to = 7>(size) y = Tile(x, n) }",
+    )
+    first = {"x": normal(2), "size": np.float32([3])}
+    report = repair(model, first)
+    assert report.findings[0].category == "limit"
+    assert report.workaround.changes[0].startswith("Froze the input 'size' at [3.]")
+    np.testing.assert_array_equal(
+        outputs(report.directory / "workaround.onnx", {"x": first["x"]})[0], np.tile(first["x"], 3)
+    )
+    report = repair(model, [first, {**first, "size": np.float32([4])}])
+    assert report.workaround.checked is None
+    assert "it changes the model's results" in report.workaround.tried[-1]
+
+
+def test_a_model_with_random_nodes_is_repaired_and_stays_random(repair):
+    model = parse(
+        """g (float[1, 1, 8, 8] x) => (float[1, 1, 4, 4] y) {
+            noise = RandomNormalLike(x)  noisy = Add(x, noise)  y = Resize<antialias = 1, mode = "linear">(noisy, , s)
+        }""",
+        opset=18,
+        s=np.float32([1, 1, 0.5, 0.5]),
+    )
+    report = repair(model)
+    kept = {node.op_type for node in onnx.load(report.directory / "workaround.onnx").graph.node}
+    assert report.workaround.verified
+    assert kept & {"RandomNormalLike", "Resize"} == {"RandomNormalLike"}
+
+
+def test_a_rewrite_that_needs_the_given_shapes_says_so(repair):
+    model = parse(
+        'g (float[1, 1, H, W] x) => (float[?, ?, ?, ?] y) { y = Resize<antialias = 1, mode = "linear">(x, , s) }',
+        opset=18,
+        s=np.float32([1, 1, 0.5, 0.5]),
+    )
+    feeds = {"x": normal(1, 1, 8, 8)}
+    assert "holds only for the shapes of your samples" in repair(model, feeds).workaround.changes[0]
+    assert repair(model, feeds, min_shapes="x:1x1x4x4").workaround.checked is None
+
+
+def test_a_fault_inside_a_function_is_reached_in_a_second_round(repair):
+    model = parse(
+        """g (float[1, 1, 8, 8] x) => (float[1, 1, 4, 4] y) { y = local.Halve(x, s) }
+        <domain: "local", opset_import: ["" : 18]>
+        Halve (a, scales) => (c) { b = Neg(a)  c = Resize<antialias = 1, mode = "linear">(b, , scales) }""",
+        opset=18,
+        domains=["local"],
+        s=np.float32([1, 1, 0.5, 0.5]),
+    )
+    report = repair(model)
+    assert [change.split()[0] for change in report.workaround.changes] == ["Inlined", "Replaced"]
+    assert repair(report.directory / "workaround.onnx").verdict == "agree"
+
+
+def test_the_guilty_optimiser_pass_and_the_node_that_triggers_it_are_named(run, old_python):
+    model, inputs = files("gemm_identity_transpose")
+    report = run(model, inputs, python=old_python, workaround=True)
+    (finding,) = report.findings
+    assert (finding.cause.name, finding.optimizers, finding.category) == ("same", ["GemmTransposeFusion"], "bug")
+    assert "disabled_optimizers=['GemmTransposeFusion']" in (
+        report.directory / "finding-1" / "report.md"
+    ).read_text().replace("\\", "")
+    assert report.workaround.changes == ["Removed what does nothing among 'same'."]
+    assert (report.workaround.verified, report.workaround.checked) == (True, "run")
+    assert run(report.directory / "workaround.onnx", inputs, python=old_python).verdict == "agree"
+
+
+def test_a_workaround_has_to_hold_on_every_sample(run):
+    """The second fault needs a longer input than the sample that shows the first."""
+    model = parse(
+        "g (float[N] x) => (float[?] y) { a = Softsign(x)  y = Slice(a, three, end) }", 18, three=[2], end=[99]
+    )
+    samples = [{"x": normal(4)}, {"x": np.float32([1, 2, np.inf, 4])}]
+    report = run(model, samples[:1], [{"effect": "shift", "ops": ["Softsign"]}], workaround=True)
+    assert report.workaround.verified
+    faults = [{"effect": "shift", "ops": ["Softsign"]}, {"effect": "drop_nan", "ops": ["Slice"]}]
+    report = run(model, samples, faults, workaround=True)
+    assert "After that, 'y' (Slice) fails (nonfinite)." in report.workaround.tried
+    assert report.workaround.changes[-1] == "Replaced the slicing in 'y' with a Gather."

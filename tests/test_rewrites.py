@@ -1,0 +1,511 @@
+"""Each rewrite equals the original on random shapes and attributes, and TensorRT-RTX builds what it writes."""
+
+import importlib.util
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from graphs import normal, parse
+from onnx import helper, numpy_helper
+from onnxruntime import quantization
+
+from bisect_trt.core.clock import Clock
+from bisect_trt.model.case import Case
+from bisect_trt.model.graph import Graph, nested_nodes
+from bisect_trt.model.rewrites import split_top_k as top_k
+from bisect_trt.model.rewrites.declare_shapes import declare_shapes
+from bisect_trt.model.rewrites.fold_constants import dequantize_weights, fold_constants
+from bisect_trt.model.rewrites.freeze_inputs import float_shape_inputs, freeze_inputs
+from bisect_trt.model.rewrites.grid_sample_by_gather import grid_sample_by_gather
+from bisect_trt.model.rewrites.guard_loop import guard_loop
+from bisect_trt.model.rewrites.insert_barriers import negate_twice, pool_with_itself
+from bisect_trt.model.rewrites.lift_conv_to_2d import lift_conv_to_2d
+from bisect_trt.model.rewrites.mod_by_division import mod_by_division
+from bisect_trt.model.rewrites.omit_defaults import omit_defaults
+from bisect_trt.model.rewrites.pad_explicitly import pad_explicitly
+from bisect_trt.model.rewrites.pad_non_zero import pad_non_zero
+from bisect_trt.model.rewrites.quantize_in_float import quantize_in_float
+from bisect_trt.model.rewrites.quantize_symmetrically import quantize_symmetrically
+from bisect_trt.model.rewrites.recurrence_as_loop import recurrence_as_loop
+from bisect_trt.model.rewrites.remove_no_ops import remove_no_ops
+from bisect_trt.model.rewrites.resize_by_gather import resize_by_gather
+from bisect_trt.model.rewrites.resize_half_pixel import resize_half_pixel
+from bisect_trt.model.rewrites.scatter_in_loop import scatter_in_loop
+from bisect_trt.model.rewrites.slice_by_gather import slice_by_gather
+from bisect_trt.model.rewrites.sort_nms_rows import sort_nms_rows
+from bisect_trt.model.rewrites.take_branch import force_branch, take_constant_branch
+from bisect_trt.model.save import tensor_info, to_model
+from bisect_trt.reference.recording import Recording
+from bisect_trt.reference.walk import Reference
+from bisect_trt.studies.workaround.tensors import RecordedTensors
+
+
+class Random(np.random.Generator):
+    def pick(self, *choices):
+        return choices[self.integers(len(choices))]
+
+    def sizes(self, count, low=1, high=6):
+        return self.integers(low, high, count).tolist()
+
+    def floats(self, *shape):
+        return self.standard_normal(shape).astype(np.float32)
+
+
+def seeds(count):
+    return pytest.mark.parametrize("seed", range(count))
+
+
+@pytest.fixture
+def seed():
+    return 0
+
+
+@pytest.fixture
+def random(seed):
+    return Random(np.random.PCG64(seed))
+
+
+def results(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def single(op_type, feeds, weights=None, slots=None, outputs=1, opset=18, **attributes):
+    """A model of one node, whose inputs are the feeds and then the weights unless `slots` orders them."""
+    weights = weights or {}
+    node = helper.make_node(op_type, slots or [*feeds, *weights], [f"y{i}" for i in range(outputs)], "n", **attributes)
+    inputs = [tensor_info(name, array.dtype, array.shape) for name, array in feeds.items()]
+    tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()]
+    graph = helper.make_graph([node], "g", inputs, [onnx.ValueInfoProto(name=name) for name in node.output], tensors)
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", opset)])
+    for info, array in zip(model.graph.output, results(model, feeds), strict=True):
+        info.CopyFrom(tensor_info(info.name, array.dtype, [None] * array.ndim))
+    return model, feeds
+
+
+def operators(model):
+    return {node.op_type for node in nested_nodes(model.graph.node)}
+
+
+@pytest.fixture
+def tensors_of(tmp_path):
+    def record(model, feeds, *others):
+        graph, reference = Graph.of_model(model), Reference("cpu", Clock())
+        recording = Recording(Case(graph, feeds), reference, tmp_path, 2**30)
+        return RecordedTensors(recording, reference, [Case(graph, other) for other in others])
+
+    return record
+
+
+@pytest.fixture
+def rewritten(tensors_of):
+    def apply(rewrite, model, *samples):
+        tensors = tensors_of(model, *samples)
+        graph = rewrite.apply(tensors.graph, tensors.graph.nodes, tensors)
+        if graph is not None:
+            assert {node.position[0] for node in graph.nodes} <= {node.position[0] for node in tensors.graph.nodes}
+            assert len({node.name for node in graph.nodes}) == len(graph.nodes)
+            onnx.checker.check_model(to_model(graph), full_check=True)
+        return graph and to_model(graph)
+
+    return apply
+
+
+@pytest.fixture
+def equal(rewritten, seed, run):
+    """Asserts that the rewrite matches and keeps the results. TensorRT-RTX builds the first seeds' models."""
+
+    def check(rewrite, model, *samples, atol=0.0, builds=True):
+        new = rewritten(rewrite, model, *samples)
+        assert new is not None
+        for feeds in samples:
+            for got, expected in zip(results(new, feeds), results(model, feeds), strict=True):
+                assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+                np.testing.assert_allclose(got, expected, rtol=0, atol=atol)
+        if builds and seed == 0 and importlib.util.find_spec("tensorrt_rtx"):
+            report = run(new, samples[0], backend="tensorrt-rtx", build_only=True)
+            assert report.verdict == "agree", report.summary
+        return new
+
+    return check
+
+
+@seeds(30)
+def test_explicit_padding(equal, random):
+    rank, op_type = random.pick(1, 2, 3), random.pick("MaxPool", "AveragePool", "Conv")
+    kernel = random.sizes(rank, 2, 4)
+    attributes = {"kernel_shape": kernel, "strides": random.sizes(rank, 1, 3)}
+    if op_type == "Conv" or random.pick(True, False):
+        attributes["auto_pad"] = random.pick("SAME_UPPER", "SAME_LOWER")
+    else:
+        attributes |= {"ceil_mode": 1, "pads": random.sizes(2 * rank, 0, 2)}
+    weights = {"w": random.floats(3, 2, *kernel)} if op_type == "Conv" else {}
+    case = single(op_type, {"x": random.floats(1, 2, *random.sizes(rank, 4, 9))}, weights, opset=19, **attributes)
+    assert not {"auto_pad", "ceil_mode"} & {
+        a.name for a in equal(pad_explicitly, *case, atol=1e-5).graph.node[0].attribute
+    }
+
+
+@seeds(60)
+def test_resize_by_gather(equal, random):
+    mode, x = random.pick("nearest", "linear", "cubic"), random.floats(2, 3, *random.sizes(2, 4, 12))
+    transforms = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_crop_and_resize"
+    attributes = {"mode": mode, "coordinate_transformation_mode": (transform := random.pick(*transforms.split()))}
+    if mode == "nearest":
+        attributes["nearest_mode"] = random.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    else:
+        attributes |= {"antialias": random.pick(0, 1), "exclude_outside": int(mode == "cubic") * random.pick(0, 1)}
+    weights = {"roi": np.float32([0, 0, 0.1, 0.2, 1, 1, 0.8, 0.9])} if "crop" in transform else {}
+    slots = ["x", "roi" * bool(weights)]
+    if random.pick(True, False):
+        weights["scales"], slots = np.float32([1, 1, *random.uniform(0.5, 2.5, 2)]), [*slots, "scales"]
+    else:
+        weights["sizes"], slots = np.int64([2, 3, *random.sizes(2, 2, 20)]), [*slots, "", "sizes"]
+    case = single("Resize", {"x": x}, weights, slots, opset=19, **attributes)
+    assert "Resize" not in operators(equal(resize_by_gather, *case, atol=1e-5))
+
+
+@seeds(6)
+def test_upsample_by_gather(equal, random):
+    x, scales = random.floats(1, 2, *random.sizes(2, 2)), np.float32([1, 1, *random.uniform(1, 3, 2)])
+    op_type, opset = random.pick(("Upsample", 9), ("Resize", 10))
+    case = single(op_type, {"x": x}, {"s": scales}, opset=opset, mode=random.pick("nearest", "linear"))
+    equal(resize_by_gather, *case, atol=1e-5)
+
+
+def test_only_an_axis_of_fixed_size_is_gathered(equal, rewritten):
+    model = parse(
+        'g (float[N, 1, H, 4] x) => (float[?, ?, ?, ?] y) { y = Resize<mode = "linear">(x, , s) }',
+        s=np.float32([1, 1, 2, 2]),
+    )
+    first = {"x": normal(1, 1, 3, 4)}
+    equal(resize_by_gather, model, first, {"x": normal(5, 1, 3, 4)}, atol=1e-6)
+    assert rewritten(resize_by_gather, model, first, {"x": normal(1, 1, 6, 4)}) is None
+
+
+@seeds(20)
+def test_resize_half_pixel(equal, random):
+    empty, x = np.zeros(0, np.float32), random.floats(1, 2, *random.sizes(2, 2, 12))
+    weights = {"roi": empty, "scales": empty, "sizes": np.int64([1, 2, *random.sizes(2, 13, 30)])}
+    attributes = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
+    equal(resize_half_pixel, *single("Resize", {"x": x}, weights, opset=11, **attributes))
+
+
+@seeds(30)
+def test_grid_sample(equal, random):
+    rank = random.pick(2, 3)
+    feeds = {"x": random.floats(2, 3, *random.sizes(rank, 2)), "grid": random.floats(2, *random.sizes(rank), rank)}
+    attributes = {"padding_mode": random.pick("zeros", "border", "reflection"), "align_corners": random.pick(0, 1)}
+    case = single("GridSample", feeds, opset=20, mode=(mode := random.pick("linear", "nearest")), **attributes)
+    assert "GridSample" not in operators(equal(grid_sample_by_gather, *case, atol=1e-5))
+    if mode == "linear":
+        assert "linear" not in onnx.printer.to_text(equal(omit_defaults, *case))
+
+
+@seeds(20)
+def test_top_k_in_rounds_with_ties_and_infinities(equal, random, monkeypatch):
+    monkeypatch.setattr(top_k, "LARGEST_K", 4)
+    shape = random.sizes(random.pick(1, 2, 3), 5, 14)
+    axis, x = int(random.integers(-len(shape), len(shape))), random.floats(*shape).round(1)
+    x[abs(x) > 0.8] *= np.inf
+    weights = {"k": random.integers(5, shape[axis] + 1, 1)}
+    case = single("TopK", {"x": x}, weights, outputs=2, opset=random.pick(11, 18), axis=axis, largest=random.pick(0, 1))
+    equal(top_k.split_top_k, *case)
+
+
+@seeds(12)
+def test_integer_mod(equal, random):
+    dtype, shape = random.pick(np.int32, np.int64), random.sizes(2, 4, 9)
+    x = random.integers(-(2**31) + 1, 2**31, shape, dtype) >> random.integers(0, 31, shape, dtype)
+    divisor = random.integers(1, random.pick(4, 100, 2**30), shape[1:], dtype) * random.choice(
+        [-1, 1], shape[1:]
+    ).astype(dtype)
+    case = single("Mod", {"x": x, "divisor": divisor}, fmod=random.pick(0, 1))
+    assert "Mod" not in operators(equal(mod_by_division, *case))
+
+
+@seeds(12)
+def test_nms_rows_are_put_in_order_from_any_other(equal, random):
+    images, classes, count = *random.sizes(2, 1, 4), 20
+    feeds = {"boxes": random.floats(images, count, 4), "scores": random.floats(images, classes, count).round(1)}
+    weights = {"most": np.int64([6]), "overlap": np.float32([0.4]), "least": np.float32([random.pick(0, 0, 1, 9)])}
+    model, _ = single("NonMaxSuppression", feeds, weights, opset=random.pick(11, 17))
+    new = equal(sort_nms_rows, model, feeds, builds=False)
+    rows = results(model, feeds)[0]
+    new.graph.initializer.append(numpy_helper.from_array(random.permutation(rows), new.graph.node[0].output[0]))
+    del new.graph.node[0]
+    np.testing.assert_array_equal(results(new, feeds)[0], rows)
+
+
+@seeds(24)
+def test_scatter_reductions(equal, random):
+    shape = random.sizes(random.pick(1, 2, 3), 2, 5)
+    if random.pick(True, False):
+        op_type, depth, outer = "ScatterND", int(random.integers(1, len(shape) + 1)), random.sizes(random.pick(1, 2), 3)
+        indices, attributes = random.integers(0, shape[:depth], [*outer, depth]), {}
+        updates = random.floats(*outer, *shape[depth:])
+    else:
+        op_type, attributes = "ScatterElements", {"axis": (axis := int(random.integers(-len(shape), len(shape))))}
+        sizes = shape.copy()
+        sizes[axis] = 7
+        indices, updates = random.integers(0, shape[axis], sizes), random.floats(*sizes)
+    feeds = {"x": random.floats(*shape), "indices": indices, "updates": updates}
+    case = single(op_type, feeds, reduction=random.pick("add", "mul", "max", "min"), **attributes)
+    assert "reduction" not in onnx.printer.to_text(equal(scatter_in_loop, *case, atol=1e-5))
+
+
+@seeds(20)
+@pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_recurrence_as_loop(equal, random, op_type, gates):
+    steps, batch, width, hidden = random.sizes(4, 2)
+    direction = random.pick("forward", "reverse", "bidirectional")
+    count = 1 + (direction == "bidirectional")
+    arrays = {
+        "w": random.floats(count, gates * hidden, width),
+        "r": random.floats(count, gates * hidden, hidden),
+        "b": random.floats(count, 2 * gates * hidden),
+        "lengths": random.integers(1, steps + 1, batch, np.int32),
+        "h": random.floats(count, batch, hidden),
+    }
+    optional = {"clip": 0.7}
+    if op_type == "LSTM":
+        arrays |= {"c": random.floats(count, batch, hidden), "p": random.floats(count, 3 * hidden)}
+        optional |= {"input_forget": 1, "activations": ["Sigmoid", "Softsign", "Relu"] * count}
+    elif op_type == "GRU":
+        optional |= {"linear_before_reset": 1}
+    attributes = {name: value for name, value in optional.items() if random.pick(True, False)}
+    if op_type == "GRU" and random.pick(True, False):
+        attributes |= {"activations": ["HardSigmoid", "Tanh"] * count}
+        attributes |= {"activation_alpha": [0.3, 0.1][:count], "activation_beta": [0.4, 0.6][:count]}
+    slots = ["x", *(name if name in "wr" or random.pick(True, False) else "" for name in arrays)]
+    weights = {name: array for name, array in arrays.items() if name in slots}
+    feeds, outputs = {"x": random.floats(steps, batch, width)}, random.pick(1, 2, 2 + (op_type == "LSTM"))
+    attributes |= {"hidden_size": hidden, "direction": direction}
+    case = single(op_type, feeds, weights, slots, outputs, random.pick(11, 14), **attributes)
+    assert op_type not in operators(equal(recurrence_as_loop, *case, atol=1e-4))
+
+
+def test_a_recurrence_of_any_length_and_layout(equal, rewritten):
+    text = "g (float[T, N, 3] x) => (float[?, ?, ?, ?] y) { y = GRU<hidden_size = 3, layout = %d>(x, w, w) }"
+    model, x = parse(text % 0, w=normal(1, 9, 3)), normal(4, 2, 3)
+    equal(recurrence_as_loop, model, {"x": x}, {"x": normal(7, 1, 3)}, atol=1e-5)
+    feeds = {"x": x.transpose(1, 0, 2).copy()}
+    batch_first = rewritten(recurrence_as_loop, parse(text % 1, w=normal(1, 9, 3)), feeds)
+    np.testing.assert_allclose(
+        results(batch_first, feeds)[0], results(model, {"x": x})[0].transpose(2, 0, 1, 3), atol=1e-5
+    )
+
+
+def quantized(random, folder, form):
+    """What ONNX Runtime's own quantiser makes of a small network, with random options."""
+    channels, width = random.sizes(2, 2, 7)
+    model = parse(
+        """g (float[2, 3, 6, 6] x, int64[2] ids) => (float[2, 4] y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, w, b)  c = LeakyRelu(a)  d = Sigmoid(a)  e = Mul(c, d)
+            f = MaxPool<kernel_shape = [2, 2]>(e)  g = GlobalAveragePool(f)  h = Flatten(g)  i = MatMul(h, m)
+            j = Gather(table, ids)  k = Add(i, j)  l = Concat<axis = 1>(k, i)  n = Gemm<transB = 1>(l, v, u)
+            y = Softmax(n)
+        }""",
+        w=random.floats(channels, 3, 3, 3),
+        b=random.floats(channels),
+        m=random.floats(channels, width),
+        table=random.floats(9, width),
+        v=random.floats(4, 2 * width) / 20,
+        u=random.floats(4),
+    )
+    samples = [{"x": random.floats(2, 3, 6, 6), "ids": random.integers(0, 9, 2)} for _ in range(2)]
+    source, target, types = folder / "float.onnx", folder / "quantized.onnx", quantization.QuantType
+    onnx.save(model, source)
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, target, weight_type=types.QUInt8)
+    else:
+        reader = SimpleNamespace(get_next=partial(next, iter(samples), None))
+        options = {"activation_type": random.pick(types.QInt8, types.QUInt8), "per_channel": random.pick(True, False)}
+        # Without VNNI, ONNX Runtime's own sums of full-range products saturate.
+        options["reduce_range"] = form == "QOperator"
+        quantization.quantize_static(source, target, reader, quantization.QuantFormat[form], **options)
+    return onnx.load(target), *samples
+
+
+@seeds(6)
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_quantisation_in_float(equal, random, tmp_path, form):
+    new = equal(quantize_in_float, *quantized(random, tmp_path, form), atol=0 if form == "QDQ" else 0.01)
+    assert not any(name.startswith("Q") or "uantize" in name or "Integer" in name for name in operators(new))
+
+
+@seeds(6)
+def test_symmetric_qoperator_nodes_become_int8_qdq(equal, rewritten, random, tmp_path):
+    x, zero, scale = random.floats(1, 2, 5, 5), np.uint8(128), np.float32(0.05)
+    model = parse(
+        """g (float[1, 2, 5, 5] x) => (float[?, ?, ?, ?] y) {
+            q = QuantizeLinear(x, s, z)  c = QLinearConv(q, s, z, w, ws, wz, s, z, b)
+            t = Transpose<perm = [0, 1, 3, 2]>(c)  m = QLinearMatMul(t, s, z, v, s, z, s, z)
+            y = DequantizeLinear(m, s, z)
+        }""",
+        s=scale,
+        z=zero,
+        w=random.integers(-60, 60, (3, 2, 2, 2), np.int8),
+        ws=random.uniform(0.002, 0.01, 3).astype(np.float32),
+        wz=np.zeros(3, np.int8),
+        b=random.integers(-999, 999, 3, np.int32),
+        v=random.integers(118, 138, (4, random.pick(2, 5)), np.uint8),
+    )
+    new = equal(quantize_symmetrically, model, {"x": x}, atol=1.01 * scale)
+    assert {"Conv", "MatMul", "QuantizeLinear", "DequantizeLinear"} <= operators(new)
+    assert onnx.TensorProto.UINT8 not in {tensor.data_type for tensor in new.graph.initializer}
+    assert rewritten(quantize_symmetrically, *quantized(random, tmp_path, "QOperator")) is None
+
+
+@seeds(4)
+def test_folding_a_bias_keeps_the_weights_quantised(equal, random):
+    model = parse(
+        """g (float[2, 4] x) => (float[2, 3] y) {
+            b = DequantizeLinear(b32, s)  w = DequantizeLinear(w8, s)  y = Gemm(x, w, b)
+        }""",
+        s=np.float32(random.uniform(0.01, 0.1)),
+        b32=random.integers(-9999, 9999, 3, np.int32),
+        w8=random.integers(-128, 128, (4, 3), np.int8),
+    )
+    feeds = {"x": random.floats(2, 4)}
+    assert [node.name for node in equal(fold_constants, model, feeds, atol=1e-4).graph.node] == ["w", "y"]
+    assert [node.name for node in equal(dequantize_weights, model, feeds, atol=1e-4, builds=False).graph.node] == [
+        "b",
+        "y",
+    ]
+
+
+SQUEEZE = """g (float[N, C, 4] x) => (float[?, 4] y) {
+    shape = Shape(x)  size = Gather(shape, axis)  is_one = Equal(size, one)
+    z = If(is_one) <then_branch = t () => (float[?, 4] a) { a = Squeeze(x, axis) },
+                    else_branch = e () => (float[?, ?, 4] b) { b = Identity(x) }>
+    y = Neg(z)
+}"""
+
+
+def test_an_if_that_is_constant_within_the_profile_is_inlined(equal, rewritten):
+    model = parse(SQUEEZE, axis=np.int64([1]), one=np.int64([1]))
+    samples = {"x": normal(1, 1, 4)}, {"x": normal(3, 1, 4)}
+    assert operators(equal(take_constant_branch, model, *samples)) == {"Squeeze", "Identity", "Neg"}
+    assert rewritten(force_branch(False), model, *samples) is None
+
+
+def test_the_other_branch_restates_the_outputs(rewritten):
+    model = parse(SQUEEZE, axis=np.int64([0]), one=np.int64([1]))
+    new = rewritten(force_branch(False), model, {"x": normal(1, 2, 4)}, {"x": normal(3, 2, 4)})
+    assert [dim.dim_param or dim.dim_value for dim in new.graph.output[0].type.tensor_type.shape.dim] == ["N", "C", 4]
+
+
+def test_an_if_on_data_is_kept(rewritten):
+    text = SQUEEZE.replace("size = Gather(shape, axis)", "top = ReduceMax<keepdims = 0>(x)  size = Cast<to = 7>(top)")
+    model = parse(text, axis=np.int64([1]), one=np.int64([1]))
+    assert rewritten(take_constant_branch, model, {"x": np.ones((1, 1, 4), np.float32)}) is None
+
+
+MASKED = """g (float[N, 5] x, float[N, 5, 3] extra) => (float[N, 5] y) {
+    mask = Greater(x, limit)  found = NonZero(mask)  rows = Transpose(found)
+    a = GatherND(x, rows)  b = GatherND(extra, rows)  c = Softmax<axis = %d>(b)
+    d = ReduceMax<axes = [1], keepdims = 0>(c)  e = Mul(a, d)  y = ScatterND(x, rows, e)
+}"""
+
+
+@seeds(9)
+def test_non_zero_between_a_gather_and_a_scatter(equal, rewritten, random):
+    samples = [{"x": random.floats(size, 5), "extra": random.floats(size, 5, 3)} for size in random.sizes(2, 2)]
+    limit = np.float32(random.pick(-9, 0, 9))
+    assert "NonZero" not in operators(equal(pad_non_zero, parse(MASKED % 1, limit=limit), *samples, atol=1e-6))
+    assert rewritten(pad_non_zero, parse(MASKED % 0, limit=limit), *samples) is None
+
+
+def test_non_zero_that_reaches_an_output_has_no_static_form(rewritten):
+    assert rewritten(pad_non_zero, *single("NonZero", {"x": normal(3, 4)})) is None
+
+
+def test_only_a_float_input_that_decides_a_shape_is_frozen(tensors_of):
+    model = parse(
+        """g (float[1, 1, 4, 4] x, float[4] scales, float[1] gain) => (float[?, ?, ?, ?] y) {
+            a = Mul(x, gain)  shape = Shape(a)  b = Reshape(a, shape)  c = Abs(scales)  y = Resize(b, , c)
+        }"""
+    )
+    feeds = {"x": normal(1, 1, 4, 4), "gain": normal(1)}
+    tensors = tensors_of(model, every := {**feeds, "scales": np.float32([1, 1, 2, 2])})
+    rewrite = freeze_inputs(float_shape_inputs(tensors), tensors)
+    assert "'scales' at [1. 1. 2. 2.]" in rewrite.description
+    np.testing.assert_array_equal(
+        results(to_model(rewrite.apply(tensors.graph, [], tensors)), feeds), results(model, every)
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "removed"),
+    [
+        ("Transpose<perm = [0, 1]>(x)", True),
+        ("Transpose(x)", False),
+        ("Slice(x, zero, big)", True),
+        ("Slice(x, big, small, zero, back)", False),
+        ("Pad(x, none)", True),
+        ("Pad(x, shift)", False),
+    ],
+)
+def test_only_nodes_that_do_nothing_are_removed(equal, rewritten, call, removed):
+    values = {"zero": [0], "big": [99], "small": [-99], "back": [-1], "none": [0] * 4, "shift": [1, 0, -1, 0]}
+    case = parse(f"g (float[3, 3] x) => (float[3, 3] y) {{ y = {call} }}", **values), {"x": normal(3, 3)}
+    assert (
+        operators(equal(remove_no_ops, *case)) == {"Identity"} if removed else rewritten(remove_no_ops, *case) is None
+    )
+
+
+@seeds(30)
+def test_slice_by_gather(equal, random):
+    rank = random.pick(1, 2, 3)
+    axes = random.permutation(rank)[: random.integers(1, rank + 1)] - random.pick(0, rank)
+    starts, ends = random.integers(-9, 9, (2, len(axes)))
+    weights = {"starts": starts, "ends": ends, "axes": axes, "steps": random.choice([-2, -1, 1, 2, 3], len(axes))}
+    case = single("Slice", {"x": random.floats(*random.sizes(rank, 2))}, weights)
+    assert operators(equal(slice_by_gather, *case, builds=results(*case)[0].size)) == {"Gather"}
+
+
+@seeds(6)
+@pytest.mark.parametrize("barrier", [negate_twice, pool_with_itself], ids=["negate", "pool"])
+def test_a_barrier_is_exact(equal, random, barrier):
+    x = random.floats(*random.sizes(random.pick(1, 2, 5), 2))
+    assert len(equal(barrier, *single("TopK", {"x": x}, {"k": np.int64([2])}, outputs=2)).graph.node) > 2
+
+
+@seeds(8)
+def test_a_guarded_loop_is_unmoved_by_one_more_trip(equal, random):
+    model = parse(
+        """g (float[2] x) => (float[2] y) { y = Loop(most, start, x) <body = b (int64 i, bool c, float[2] old)
+            => (bool go, float[2] new) { new = Add(old, one)  sum = ReduceSum<keepdims = 0>(new)  go = Less(sum, end) }>
+        }""",
+        most=np.int64(20),
+        start=np.array(random.pick(True, True, False)),
+        one=np.float32(1),
+        end=np.float32(random.uniform(0, 50)),
+    )
+    feeds = {"x": random.floats(2)}
+    new = equal(guard_loop, model, feeds)
+    body = new.graph.node[0].attribute[0].g
+    body.node.append(helper.make_node("Identity", ["c"], ["never_stops"]))
+    body.output[0].name = "never_stops"
+    np.testing.assert_array_equal(results(new, feeds), results(model, feeds))
+
+
+@seeds(12)
+def test_a_1d_convolution_as_a_2d_one(equal, random):
+    weights = {"w": random.floats(4, 2, random.pick(1, 3)), **random.pick({}, {"b": random.floats(4)})}
+    attributes = {"group": 2, "pads": random.sizes(2, 0, 2), "strides": [2], "dilations": random.sizes(1, 1, 3)}
+    op_type, extra = random.pick(("Conv", {}), ("ConvTranspose", {"output_padding": [1]}))
+    case = single(op_type, {"x": random.floats(2, 4, 9)}, weights, opset=random.pick(11, 18), **attributes, **extra)
+    assert "Unsqueeze" in operators(equal(lift_conv_to_2d, *case, atol=1e-5))
+
+
+def test_every_shape_is_declared_and_only_fixed_sizes_as_numbers(equal):
+    model = parse("g (float[N, 4] x) => (float[?, ?] y) { a = Transpose(x)  y = Neg(a) }")
+    (info,) = equal(declare_shapes, model, {"x": normal(2, 4)}, {"x": normal(3, 4)}).graph.value_info
+    assert [dim.dim_value or dim.dim_param for dim in info.type.tensor_type.shape.dim] == [4, "a_1"]
