@@ -7,10 +7,10 @@ Usage: python benchmarks/make_precision_models.py FOLDER [NAME...]
 import sys
 from pathlib import Path
 
-import make_models
 import numpy as np
 import onnx
 import torch
+import torch_models
 
 TEXT = """The bridge was closed for repairs all winter, so the farmers took their wheat to market by the ferry, which
 ran twice a day when the river allowed it. Heavy rain delayed the harvest, and the price of bread rose by a tenth.
@@ -105,7 +105,7 @@ def resnet18(folder):
 
 
 def dinov2(folder):
-    make_models.MAKERS["dinov2"](folder)
+    torch_models.make("dinov2", folder)
     (folder / "inputs.npz").unlink()
     save(folder, list(images(112)))
 

@@ -1,6 +1,6 @@
 """Measure how bisect-trt scales, on the CPU. Needs the rtx and dev extras, and about 12 GB of free disk.
 
-Usage: python benchmarks/scale.py [linear] [parser] [hidden] [large] [memory]
+Usage: python benchmarks/scale.py [linear] [parser] [hidden] [large] [memory] [tensor] [flaky] [samples]
 """
 
 import json
@@ -29,12 +29,13 @@ def run(label, folder, model, *flags, faults=()):
         python.write_text(f'#!/bin/sh\nPYTHONPATH="{TESTS}/faulty" exec "{sys.executable}" "$@"\n')
         python.chmod(0o755)
         flags = (*flags, "--python", python)
+    counter = {"PLANTED_COUNTER": f"{output}.count"}
     command = [sys.executable, "-m", "bisect_trt", folder / "model.onnx", "-o", output, *flags]
-    cost = measure(command, folder / "log", env={**os.environ, "PLANTED_FAULTS": json.dumps(faults)})
+    cost = measure(command, folder / "log", env={**os.environ, **counter, "PLANTED_FAULTS": json.dumps(faults)})
     report = json.loads((output / "report.json").read_text())
     found = [([node["name"] for node in item["nodes"]], item["verified"]) for item in report["findings"]]
     print(
-        f"{label}: {cost.seconds:.1f} s, {cost.peak_mib:,} MiB, {report['probes']} builds, {report['verdict']} {found}"
+        f"{label}: {cost.seconds:.1f} s, {cost.peak_mib:,} MiB {cost.parts_mib}, {report['probes']} builds, {report['verdict']} {found}"
     )
 
 
@@ -88,7 +89,31 @@ def memory(folder):
     run("2,560 MiB of activations, 256 MiB budget", folder, model, "--backend", "ort:cpu", "--memory-budget", "256M")
 
 
+def tensor(folder):
+    shape = [1, 25, 1000, 1000]
+    nodes = [helper.make_node(op, [f"t{i}"], [f"t{i + 1}"], f"n{i}") for i, op in enumerate(["Tanh", "Neg", "Relu"])]
+    model, flags = build(nodes, {"t0": shape}, {"t3": shape}), ("--backend", "ort:cpu", "--memory-budget", "512M")
+    run("tensors of 100 MB, 512 MiB budget", folder, model, *flags)
+    run("the same with a wrong node", folder, model, *flags, faults=[{"effect": "shift", "nodes": ["n1"]}])
+
+
+def flaky(folder):
+    for label, fault in (("a node", {"nodes": ["n60"]}), ("a hidden pair", {"nodes": ["n60", "n61"], "fused": True})):
+        faults = [{"effect": "shift", "rate": 0.6, **fault}]
+        flags = ("--backend", "ort:cpu", "--opt-level", "0")
+        run(f"{label} in 100 that is wrong in 60% of builds", folder, chain(100), *flags, faults=faults)
+
+
+def samples(folder):
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["a"]), helper.make_node("Softmax", ["a"], ["y"])]
+    model = build(nodes, {"x": ["length", 256]}, {"y": ["length", 256]}, {"w": normal(256, 256, scale=0.1)})
+    for count in (100, 1_000):
+        for index in range(count):
+            np.save(folder / f"{index}.npy", normal(200 + index % 100, 256, seed=index))
+        run(f"{count:,} samples of 100 lengths", folder, model, "--backend", "ort:cpu", "--input", folder / "*.npy")
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("linear", "parser", "hidden", "large", "memory"):
+    for name in sys.argv[1:] or ("linear", "parser", "hidden", "large", "memory", "tensor", "flaky", "samples"):
         with tempfile.TemporaryDirectory() as scratch:
             globals()[name](Path(scratch))

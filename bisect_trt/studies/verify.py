@@ -20,7 +20,7 @@ from ..probe.checker import Checker
 from ..probe.prober import Prober
 from ..probe.request import Request
 from .locate.fault import Fault
-from .locate.reducer import Reducer
+from .locate.reducer import RATE_BUILDS, Reducer
 
 
 def verify(checker: Checker, fault: Fault, archive: Path, plugins: Mapping[str, str]) -> ScriptResult:
@@ -28,7 +28,7 @@ def verify(checker: Checker, fault: Fault, archive: Path, plugins: Mapping[str, 
     result = checker.prober.run_script(archive, fault.probe.case.graph, plugins)
     if result.reproduced and fault.rate is None and not result.steady:
         reducer = Reducer(checker, fault.probe)
-        fault.rate = reducer.failure_rate(8) or 1 / result.builds
+        fault.rate = reducer.failure_rate(RATE_BUILDS) or 1 / result.builds
         fault.tries = max(reducer.tries, 4)
     return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from ...core.results import NodeRef
 from ...model.graph import Node
@@ -17,11 +18,11 @@ from .passes.bodies import lifted_cases, trim_bodies
 from .passes.nodes import bypass_nodes, cut_down
 from .passes.shrink import shrink_tensors
 from .range_blame import range_problem
-from .reducer import Reducer, tries_for
+from .reducer import RATE_BUILDS, Reducer, tries_for
 from .repeats import fingerprint, occurrences
 
 _GROUP_REBUILDS = 3
-_RATE_BUILDS = 16
+_SHRINKING_TRIES = 2
 # Any that these limits skip are found when the rest of the model is checked.
 _MOST_REPEAT_PROBES = 64
 _MOST_REPEAT_MISSES = 2
@@ -106,7 +107,7 @@ class Locator:
             return True
 
         reducer = Reducer(self.checker, fault.probe, admits)
-        reducer.tries = fault.tries
+        reducer.tries = min(fault.tries, _SHRINKING_TRIES)
         if fault.blame == "backend":
             trim_bodies(reducer)
             bypass_nodes(reducer, keep)
@@ -131,16 +132,16 @@ class Locator:
             # A group can be an artefact of a fault that comes and goes: one that passed by luck without a member.
             reducer.failure_rate(_GROUP_REBUILDS)
             if reducer.tries == 1:
-                reducer.tries = 2
-                self._cut_down(reducer, cutter)
+                reducer.in_rounds(lambda: cut_down(reducer, cutter), 1)
                 reducer.tries = 1 if reducer.best is best else tries_for(0.5)
             if reducer.tries > 1:
                 self.checker.progress("Reducing a fault that comes and goes")
                 finished = self._cut_down(reducer, cutter)
-        return finished, reducer.failure_rate(_RATE_BUILDS) if reducer.tries > 1 else best.rate
+        return finished, reducer.failure_rate(RATE_BUILDS) if reducer.tries > 1 else best.rate
 
     def _cut_down(self, reducer: Reducer, cutter: Cutter) -> bool:
-        finished = cut_down(reducer, cutter)
+        once = partial(cut_down, reducer, cutter)
+        finished = once() if reducer.tries == 1 else reducer.in_rounds(once, reducer.tries)
         if reducer.best.case.file is None or reducer.attempt(cutter.cut(cutter.graph.nodes, dynamic=reducer.dynamic)):
             return finished
         # The file failed and the same nodes have just passed, so perhaps the fault comes and goes.

@@ -15,6 +15,7 @@ Item = TypeVar("Item")
 # A failure that needs more separate pieces than this depends on the graph's size, not on any node in it.
 _MOST_STRETCHES = 32
 _MOST_TRIES = 16
+RATE_BUILDS = 8
 _MISS_CHANCE = 0.005
 
 
@@ -28,6 +29,8 @@ class Reducer:
         self.best = start
         self.admits = admits
         self.tries = 1
+        self._round: set[object] | None = None
+        self._rates: list[float] = []
 
     @property
     def dynamic(self) -> bool:
@@ -35,14 +38,37 @@ class Reducer:
 
     def failing(self, case: Case | None, lifted: bool = False) -> Probe | None:
         """The case's probe, if it fails in the same way. A pass and a doubt both leave the case alone."""
-        for attempt in range(self.tries if case else 0):
-            assert case is not None
-            probe = self.checker.check(case, self.target, again=attempt > 0)
+        if case is None:
+            return None
+        for again in self._builds(case):
+            probe = self.checker.check(case, self.target, again=again)
             if self.matches(probe, lifted) or self._follows_faint(probe):
                 return probe
             if not probe.passed:
                 break
         return None
+
+    def in_rounds(self, reduce: Callable[[], bool], rounds: int) -> bool:
+        """Repeat `reduce` with one new build of each case, until so many `rounds` in a row change nothing.
+
+        Where a fault comes and goes, one failure is proof and a pass is not. So only the last cases need many builds.
+        """
+        quiet, finished = 0, True
+        while quiet < rounds:
+            before, self._round = self.best, set()
+            finished = reduce()
+            quiet = 0 if self.best is not before else quiet + 1 if finished else rounds
+        self._round = None
+        return finished
+
+    def _builds(self, case: Case) -> list[bool]:
+        """For each build that the case gets, whether it has to be a new one."""
+        if self._round is None:
+            return [attempt > 0 for attempt in range(self.tries)]
+        key = (*(node.position for node in case.graph.nodes), *case.graph.output_names, case.dynamic)
+        builds = [] if key in self._round else [True]
+        self._round.add(key)
+        return builds
 
     def matches(self, probe: Probe, lifted: bool = False) -> bool:
         if probe.failure is None or not self.target.same(probe.failure, lifted):
@@ -61,16 +87,18 @@ class Reducer:
         return True
 
     def failure_rate(self, builds: int) -> float:
-        """Build the best case again a few times, and many more if it ever passes."""
-        rates = [self.best.rate]
-        while len(rates) <= (builds if min(rates) > 0 else _MOST_TRIES):
+        """Build the best case again a few times, and more if it ever passes.
+
+        The first failure is why we are here, so it would only flatter the rate, and is not counted.
+        """
+        rates: list[float] = []
+        while len(rates) < (builds if all(rates) else RATE_BUILDS):
             probe = self.checker.check(self.best.case, self.target, again=True)
             rates.append(probe.rate if self.matches(probe) else 0.0)
-        # The first failure is why we are here, so it would only flatter the rate.
-        counted = rates[1:] or rates
-        if min(counted) == 0:
-            self.tries = tries_for(sum(map(bool, counted)) / len(counted))
-        return sum(counted) / len(counted)
+        rates = self._rates = [*self._rates, *rates]
+        if not all(rates):
+            self.tries = tries_for(sum(map(bool, rates)) / len(rates))
+        return sum(rates) / len(rates)
 
 
 def tries_for(rate: float) -> int:
