@@ -35,7 +35,7 @@ def run(label, folder, model, *flags, faults=()):
     report = json.loads((output / "report.json").read_text())
     found = [([node["name"] for node in item["nodes"]], item["verified"]) for item in report["findings"]]
     print(
-        f"{label}: {cost.seconds:.1f} s, {cost.peak_mib:,} MiB {cost.parts_mib}, {report['probes']} builds, {report['verdict']} {found}"
+        f"{label}: {cost.seconds:.1f} s, {cost.peak_mib:,} MiB, {report['probes']} builds, {report['verdict']} {found}"
     )
 
 

@@ -1,11 +1,13 @@
 """The real faults in fixtures/, and the check that a report gives a row's known answer."""
 
+import dataclasses
 import json
 from pathlib import Path
 
 import onnx
 
-from bisect_trt import Options
+from bisect_trt import Options, bisect
+from bisect_trt.cli import _parser
 from bisect_trt.model.graph import nested_nodes
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
@@ -17,7 +19,7 @@ def rows(runtime):
 
 
 def row_id(row):
-    return "".join([row["case"], *row["flags"]])
+    return "".join([row["case"], *(flag for flag in row["flags"] if "=" not in flag)])
 
 
 def files(case):
@@ -25,7 +27,13 @@ def files(case):
 
 
 def options_of(row, **others):
-    return Options(tf32="--no-tf32" not in row["flags"], fp16="--fp16" in row["flags"], **others)
+    given = _parser().parse_args(row["flags"])
+    return Options(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Options)} | others)
+
+
+def run_row(row, tmp_path, **options):
+    """benchmarks/real_faults.py knows each report by its folder's name."""
+    return bisect(*files(row["case"]), tmp_path / row_id(row), options_of(row, workaround=True, **options))
 
 
 def repro_nodes(path):
@@ -45,3 +53,13 @@ def assert_answer(report, row):
     assert finding.verified
     assert finding.minimal
     assert len(repro_nodes(report.directory / finding.repro)) <= row["max_repro_nodes"]
+    assert finding.category == row["category"]
+
+
+def assert_repaired(report, model, checked="run"):
+    """The workaround holds, and the user's program needs no other buffers for it."""
+    workaround = report.workaround
+    assert (workaround.checked, workaround.verified) == (checked, checked == "run"), workaround.tried
+    before, after = (onnx.load(path).graph for path in (model, report.directory / (workaround.model or model)))
+    for side in ("input", "output"):
+        assert [info.name for info in getattr(after, side)] == [info.name for info in getattr(before, side)]

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
-from faults import assert_answer, files, options_of, row_id, rows
+from faults import assert_answer, assert_repaired, files, row_id, rows, run_row
 from graphs import awkward, normal, parse
 
 from bisect_trt import InputError, Options, bisect
@@ -19,7 +19,6 @@ from bisect_trt.studies.doctor import examine
 
 pytestmark = pytest.mark.gpu
 PYTHON = os.environ.get("BISECT_TRT_TEST_PYTHON", sys.executable)
-REPAIRED = {"fusion_only", "zero_rmsnorm_fp16", "concat_reduce", "concat_shape", "trilu_mask"}
 REPLAYED = {"lstm_clip", "int64_hash", "crash_gridsample3d"}
 
 
@@ -50,12 +49,13 @@ def run(model, inputs, tmp_path, name="report", **options):
 def test_known_answer(row, tmp_path):
     if row["verdict"] == "fault" and not tensorrt_version().startswith("8.6"):
         pytest.skip("this fault is known only in TensorRT 8.6")
-    repair = row["case"] in REPAIRED
-    options = options_of(row, backend="tensorrt", python=PYTHON, workaround=repair)
-    report = bisect(*files(row["case"]), tmp_path / "report", options)
+    report = run_row(row, tmp_path, backend="tensorrt", python=PYTHON)
     assert_answer(report, row)
-    if repair:
-        assert report.workaround.verified, report.workaround.tried
+    if row.get("repaired"):
+        assert_repaired(report, files(row["case"])[0])
+    if row.get("category") == "bug" and row["kind"] == ["mismatch"]:
+        finding = report.findings[0]
+        assert any(finding.cause.name in layer["nodes"] for layer in finding.engine_layers)
     if row["case"] in REPLAYED:
         replay(report, tmp_path / "unpacked")
 
@@ -74,6 +74,19 @@ def replay(report, folder):
     assert script.returncode == 1, printed
     assert re.search("died with status" if crash else r"[1-9]\d* of \d+ elements differ", printed), printed
     assert peer.returncode in (-11, 139) if crash else "Difference exceeds tolerance" in logged, logged
+
+
+def test_the_opset_20_name_of_a_grid_sample_mode_is_left_out(tmp_path):
+    if not tensorrt_version().startswith("8.6"):
+        pytest.skip("this fault is known only in TensorRT 8.6")
+    model = parse(
+        'g (float[1, 2, 6, 6] x) => (float[1, 2, 5, 5] y) { a = Relu(x)  y = GridSample<mode = "linear">(a, grid) }',
+        opset=20,
+        grid=normal(1, 5, 5, 2, scale=0.5),
+    )
+    report = run(model, None, tmp_path, tf32=False, workaround=True)
+    assert_repaired(report, tmp_path / "model.onnx")
+    assert report.workaround.changes == ["Left out the attributes of 'y' that are set to their defaults."]
 
 
 def test_awkward_tensors_agree(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from faults import assert_answer, files, options_of, repro_nodes, row_id, rows
+from faults import assert_answer, assert_repaired, files, options_of, repro_nodes, row_id, rows, run_row
 from graphs import awkward, normal, parse
 
 from bisect_trt import bisect
@@ -18,26 +18,30 @@ from bisect_trt.backends.child.wire import Failed
 
 @pytest.mark.parametrize("row", rows("tensorrt-rtx"), ids=row_id)
 def test_tensorrt_rtx(row, rtx, tmp_path):
-    assert_answer(bisect(*files(row["case"]), tmp_path, options_of(row, backend="tensorrt-rtx")), row)
+    report = run_row(row, tmp_path, backend="tensorrt-rtx")
+    assert_answer(report, row)
+    if row["repaired"]:
+        assert_repaired(report, files(row["case"])[0], "run" if "gpu" in describe_machine() else "build")
 
 
 @pytest.mark.parametrize("row", rows("onnxruntime"), ids=row_id)
 def test_onnx_runtime_is_diagnosed_and_repaired(row, old_python, tmp_path):
     model, inputs = files(row["case"])
     before = model.read_bytes()
-    report = bisect(model, inputs, tmp_path, options_of(row, backend="ort:cpu", python=old_python, workaround=True))
+    report = run_row(row, tmp_path, backend="ort:cpu", python=old_python)
     assert_answer(report, row)
     assert report.findings[0].hidden_by_marking
     assert (report.workaround.verified, report.workaround.model) == (True, "workaround.onnx")
     assert min(report.workaround.latency_ms, report.workaround.original_latency_ms) > 0
     assert model.read_bytes() == before
-    repaired = tmp_path / "workaround.onnx"
-    assert [info.name for info in onnx.load(repaired).graph.output] == ["sigmoid_8:0"]
-    assert report.findings[0].optimizers == ["Pad_Fusion"]
+    assert_repaired(report, model)
+    repaired = report.directory / "workaround.onnx"
+    passes = {"pad_maxpool_fusion": "Pad_Fusion", "gemm_identity_transpose": "GemmTransposeFusion"}
+    assert report.findings[0].optimizers == [passes[row["case"]]]
     feeds = dict(np.load(inputs))
     plain = onnxruntime.SessionOptions()
     plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    got, wanted = (onnxruntime.InferenceSession(path, plain).run(["sigmoid_8:0"], feeds) for path in (repaired, model))
+    got, wanted = (onnxruntime.InferenceSession(path, plain).run(None, feeds) for path in (repaired, model))
     np.testing.assert_allclose(got, wanted, rtol=1e-5)
     again = bisect(repaired, inputs, tmp_path / "again", options_of(row, backend="ort:cpu", python=old_python))
     assert again.verdict == "agree"

@@ -141,7 +141,7 @@ def test_the_guilty_optimiser_pass_and_the_node_that_triggers_it_are_named(run, 
 
 
 def test_a_workaround_has_to_hold_on_every_sample(run):
-    """The second fault needs a longer input than the sample that shows the first."""
+    """The second fault needs a NaN, which the sample that shows the first does not give."""
     model = parse(
         "g (float[N] x) => (float[?] y) { a = Softsign(x)  y = Slice(a, three, end) }", 18, three=[2], end=[99]
     )
@@ -151,4 +151,4 @@ def test_a_workaround_has_to_hold_on_every_sample(run):
     faults = [{"effect": "shift", "ops": ["Softsign"]}, {"effect": "drop_nan", "ops": ["Slice"]}]
     report = run(model, samples, faults, workaround=True)
     assert "After that, 'y' (Slice) fails (nonfinite)." in report.workaround.tried
-    assert report.workaround.changes[-1] == "Replaced the slicing in 'y' with a Gather."
+    assert report.workaround.changes[-1].startswith("Replaced the slicing in 'y' with a Gather.")
