@@ -1,6 +1,6 @@
 """Write the trained models of benchmarks/precision.py, other than T5, each with samples and held-out samples.
 
-Needs torch, transformers, timm, onnxruntime and scikit-image, whose photographs are the images.
+Needs what make_models.py does, and scikit-image, whose photographs are the images.
 Usage: python benchmarks/make_precision_models.py FOLDER [NAME...]
 """
 
@@ -98,12 +98,6 @@ def gpt2(folder):
     onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), folder / "model.onnx")
 
 
-def resnet18(folder):
-    import timm
-
-    export(timm.create_model("resnet18.a1_in1k", pretrained=True), list(images(224)), folder, 17)
-
-
 def dinov2(folder):
     torch_models.make("dinov2", folder)
     (folder / "inputs.npz").unlink()
@@ -135,7 +129,7 @@ def minilm_int8(folder):
     quantization.quantize_static(*paths, Reader(), op_types_to_quantize=["MatMul"], extra_options=options)
 
 
-MAKERS = {"gpt2": gpt2, "resnet18": resnet18, "dinov2": dinov2, "minilm_int8": minilm_int8}
+MAKERS = {"gpt2": gpt2, "dinov2": dinov2, "minilm_int8": minilm_int8}
 
 if __name__ == "__main__":
     for model in sys.argv[2:] or MAKERS:
