@@ -19,8 +19,8 @@ sys.path.insert(0, str(TESTS))
 from graphs import build, chain, normal  # noqa: E402
 
 
-def run(label, folder, model, *flags, faults=()):
-    """`faults` are planted with the tests' faulty runtime."""
+def run(label, folder, model, *flags, faults=(), seed=0):
+    """`faults` are planted with the tests' faulty runtime, whose draws start at `seed`."""
     if model is not None:
         onnx.save(model, folder / "model.onnx")
     output = Path(tempfile.mkdtemp(dir=folder))
@@ -29,6 +29,7 @@ def run(label, folder, model, *flags, faults=()):
         python.write_text(f'#!/bin/sh\nPYTHONPATH="{TESTS}/faulty" exec "{sys.executable}" "$@"\n')
         python.chmod(0o755)
         flags = (*flags, "--python", python)
+    Path(f"{output}.count").write_bytes(bytes(seed))
     counter = {"PLANTED_COUNTER": f"{output}.count"}
     command = [sys.executable, "-m", "bisect_trt", folder / "model.onnx", "-o", output, *flags]
     cost = measure(command, folder / "log", env={**os.environ, **counter, "PLANTED_FAULTS": json.dumps(faults)})
@@ -101,7 +102,8 @@ def flaky(folder):
     for label, fault in (("a node", {"nodes": ["n60"]}), ("a hidden pair", {"nodes": ["n60", "n61"], "fused": True})):
         faults = [{"effect": "shift", "rate": 0.6, **fault}]
         flags = ("--backend", "ort:cpu", "--opt-level", "0")
-        run(f"{label} in 100 that is wrong in 60% of builds", folder, chain(100), *flags, faults=faults)
+        for seed in range(0, 5000, 1000):
+            run(f"{label} in 100 that is wrong in 60% of builds", folder, chain(100), *flags, faults=faults, seed=seed)
 
 
 def samples(folder):

@@ -91,7 +91,7 @@ def _refusal(fault: Fault) -> tuple[Category, str]:
         )
     internal = re.search("Internal Error|Myelin", message) and not _REFUSAL.search(message)
     if _REFUSAL.search(message) or (fault.kind == "parse_error" and not internal):
-        later = "Give its library with --plugin" if cause.domain else "Try a later version with --retry-with"
+        later = "Give its library with --plugins" if cause.domain else "Try a later version with --retry-with"
         return "unsupported", f"{later}, export it in another way, or try --workaround."
     if "API Usage Error" in message and not internal:
         return "limit", "Change the node as the message says, or try --workaround."
