@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -16,6 +17,9 @@ from bisect_trt.cli import main
 from bisect_trt.run import execute
 
 OLD_RUNTIME = "onnxruntime==1.23.2"
+
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # In this process, a run sees what a test has patched, and need not import onnx again.
 bisect = partial(bisect_with, execute)

@@ -129,7 +129,8 @@ def test_trtexec_gets_the_types_that_tensorrt_8_binds(tmp_path):
 
 def test_a_zip_too_large_for_github_gets_a_warning(run, monkeypatch):
     monkeypatch.setattr(bundle, "GITHUB_ZIP_LIMIT", 1000)
-    assert "over GitHub's limit" in run(chain(3), None, [{"effect": "zero", "nodes": ["n0"]}]).findings[0].notes[-1]
+    (finding,) = run(chain(3), None, [{"effect": "zero", "nodes": ["n0"]}]).findings
+    assert "over GitHub's limit" in " ".join(finding.notes)
 
 
 def plant_marker(message):

@@ -18,6 +18,7 @@ from bisect_trt.backends.child.trt_runner import TrtRunner
 from bisect_trt.backends.onnxruntime import OrtCuda, OrtTensorRT
 from bisect_trt.backends.tensorrt import TensorRT, TensorRTRTX
 from bisect_trt.config.build import FLAGS, BuildConfig, parsed
+from bisect_trt.config.disabled import disabled
 from bisect_trt.config.spellings import our_flags, polygraphy_flags, trtexec_flags
 
 MODEL = "g (float[N, 8] x) => (float[N, 8] y) { y = Tanh(x) }"
@@ -108,7 +109,9 @@ def check_read_back(kind):
         told = runtime.worker_config(config, {})
         network = trt_setup.create_network(trt, runner.builder, told)
         assert trt.OnnxParser(network, runner.logger).parse(parse(MODEL).SerializeToString())
-        return ROWS[name][2](trt, runner._config({"config": told}, network), network)
+        return ROWS[name][2](
+            trt, runner._config({"config": told | disabled(config), "unfused": False}, network), network
+        )
 
     present = {name for name in ROWS if runtime.supported(config_with(name)) != BuildConfig()} - {"timing_cache"}
     present -= set() if runtime.weakly_typed else {"strongly_typed"}
@@ -199,6 +202,7 @@ def test_the_provider_is_given_its_options(monkeypatch, tmp_path, kind, options)
         "run": True,
         "keep": False,
         "cached": False,
+        "inspect": False,
     }
     with OrtRunner(kind.provider, [], has_gpu=True).prepare(job, {"x": (normal(2, 8), "float32")}, lambda stage: None):
         _, session_options, providers = session.call_args.args

@@ -34,7 +34,7 @@ def test_visible_faults_are_found(tmp_path):
 def test_a_model_with_no_fault_agrees(name, tmp_path):
     for subject in subjects(name, tmp_path):
         result = examine(subject.healthy())
-        assert result.result == "agree", str(result)
+        assert result.outcome == "agree", str(result)
 
 
 @pytest.mark.parametrize("name", MAKERS)

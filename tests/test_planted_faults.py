@@ -50,7 +50,8 @@ def test_one_node(run, seed, effect, kind):
     # Any nodes after a NaN take one more build to check.
     blinded = any(row.status == "inherited" and row.local is None for row in report.rows)
     assert effect == "nan" or not blinded
-    assert (report.probes, report.whole_model_builds) == (4 + blinded, 2)
+    # Four builds find and verify the node. On ONNX Runtime, two more of the repro clear the optimiser's passes.
+    assert (report.probes, report.whole_model_builds) == (6 + blinded, 2)
     assert [row.name for row in report.rows if row.status == "cause"] == nodes
     assert not finding.hidden_by_marking
 

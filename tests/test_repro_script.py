@@ -116,7 +116,7 @@ def test_a_script_that_does_not_show_the_fault_is_not_verified(run, monkeypatch,
     for module in (script, commands.script):
         monkeypatch.setattr(module, "source", lambda module: code.encode())
     (finding,) = run(chain(3), None, [at_neg("zero")]).findings
-    assert (finding.verified, "repro.py did not show the fault" in finding.notes[-1]) == (False, True)
+    assert (finding.verified, "repro.py did not show the fault" in " ".join(finding.notes)) == (False, True)
 
 
 def test_every_build_is_counted_and_a_script_started_ahead_verifies(run, monkeypatch, tmp_path):

@@ -502,7 +502,9 @@ def test_a_1d_convolution_as_a_2d_one(equal, random):
     attributes = {"group": 2, "pads": random.sizes(2, 0, 2), "strides": [2], "dilations": random.sizes(1, 1, 3)}
     op_type, extra = random.pick(("Conv", {}), ("ConvTranspose", {"output_padding": [1]}))
     case = single(op_type, {"x": random.floats(2, 4, 9)}, weights, opset=random.pick(11, 18), **attributes, **extra)
-    assert "Unsqueeze" in operators(equal(lift_conv_to_2d, *case, atol=1e-5))
+    # TensorRT-RTX has no ConvTranspose with both strides and dilations, of any rank.
+    builds = op_type == "Conv" or attributes["dilations"] == [1]
+    assert "Unsqueeze" in operators(equal(lift_conv_to_2d, *case, atol=1e-5, builds=builds))
 
 
 def test_every_shape_is_declared_and_only_fixed_sizes_as_numbers(equal):

@@ -198,7 +198,9 @@ def provider(monkeypatch, tmp_path):
         runner = OrtRunner(OrtTensorRT.provider, [], has_gpu=True)
         runner.timing_folder = str(tmp_path)
         with runner.prepare(
-            {"model": "", "config": config, "results": "", "run": run, "keep": False, "cached": True}, {}, Mock()
+            {"model": "", "config": config, "results": "", "run": run, "keep": False, "inspect": False, "cached": True},
+            {},
+            Mock(),
         ):
             return runner, opened.call_args.args[2][0][1]
 
