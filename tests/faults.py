@@ -46,7 +46,8 @@ def assert_answer(report, row):
     if row["verdict"] == "agree":
         assert not report.findings
         return
-    (finding,) = report.findings
+    *earlier, finding = report.findings
+    assert [(found.cause.name, found.verified) for found in earlier] == [(name, True) for name in row.get("after", ())]
     assert finding.kind in row["kind"]
     assert finding.cause.name in row["cause"]
     assert finding.symptom.name == row.get("symptom", finding.symptom.name)

@@ -12,7 +12,9 @@ from test_rounding import STRICT, comparison
 from bisect_trt import load_report
 from bisect_trt.core.clock import OutOfTime
 from bisect_trt.core.formats import FP16
+from bisect_trt.probe.checker import Checker
 from bisect_trt.probe.comparison import worst
+from bisect_trt.probe.cutter import Cutter
 from bisect_trt.reference.precision import Precision
 from bisect_trt.studies import samples
 
@@ -133,6 +135,23 @@ def test_a_computed_mask_takes_no_blame_from_the_node_that_reads_it(run, node):
     fault = {"effect": "corrupt", "corruption": {"kind": "zeros", "slot": 0}, "nodes": [node]}
     report = run(parse(text, low=np.float32(-1e9)), inputs, [fault], fp16=True)
     assert [(finding.cause.name, finding.blame) for finding in report.findings] == [(node, "backend")]
+
+
+def test_a_suspect_takes_no_blame_for_a_wrong_node_that_its_cut_brings_along(run, monkeypatch):
+    """TensorRT 8 cannot be fed `spread`. `y` is wrong only in the whole model, so its cut fails by the other fault."""
+    monkeypatch.setattr(Checker, "cutter", lambda self, recording: Cutter(recording, self.judge, True))
+    text = "g (int64[8] x) => (int64[8] y) { a = Abs(x)  spread = Mul(a, large)  y = Mod(spread, prime) }"
+    model = parse(text, large=np.int64(2**33), prime=np.int64(101))
+    wrong = {"effect": "corrupt", "corruption": {"kind": "element", "slot": 0, "at": 0.5, "by": 1}}
+    faults = [wrong | {"nodes": ["spread"]}, {"effect": "zero", "nodes": ["y"], "least_nodes": 3}]
+    report = run(model, {"x": np.arange(1, 9)}, faults)
+    assert [finding.cause.name for finding in report.findings] == ["spread"]
+
+
+def test_nodes_that_the_user_holds_in_fp32_are_not_right_by_luck(run):
+    model = parse("g (float[8] x) => (float[8] y) { square = Mul(x, x)  y = Sqrt(square) }")
+    report = run(model, {"x": 1000 + normal(8)}, fp16=True, layer_precisions="square:fp32,y:fp32")
+    assert (report.verdict, report.caveats) == ("agree", [])
 
 
 def quantized(layers=24):

@@ -30,6 +30,8 @@ from bisect_trt.probe.request import Request
 
 pytestmark = pytest.mark.gpu
 DET = "g (float[N, 2, 2] x) => (float[N] y) { r = Tanh(x)  d = Det(r)  y = Sigmoid(d) }"
+# A build with any plugin loads these libraries unless it is told not to, and this plugin needs neither.
+NO_LIBRARIES = "-CUBLAS,-CUBLAS_LT,-CUDNN"
 DET_DATA = {"x": normal(32, 2, 2)}
 
 
@@ -84,6 +86,7 @@ def test_pasted_layer_precisions_cure_what_the_bare_flags_get_wrong(weakly_typed
     )
     report = bisect(None, inputs, tmp_path / "report", Options(from_command=line, backend="tensorrt"))
     assert report.verdict == "agree", report.summary
+    assert "happened to" not in report.summary
 
 
 def test_pasted_flags_reach_the_engine(plugin, tmp_path):
@@ -95,7 +98,7 @@ def test_pasted_flags_reach_the_engine(plugin, tmp_path):
             config = fit_config(parsed(Options(**read_command(f"trtexec -v {flags}").options)), graph, True)[0]
             return prober.run(Request(graph, config, [feeds], file=file))
 
-        found = build(parse(DET), DET_DATA).outputs["y"]
+        found = build(parse(DET), DET_DATA, f"--tacticSources={NO_LIBRARIES}").outputs["y"]
         assert np.allclose(found, 1 / (1 + np.exp(-np.linalg.det(np.tanh(DET_DATA["x"])))), atol=1e-5)
 
         square, x = parse("g (float[64] x) => (float[64] y) { y = Mul(x, x) }"), {"x": np.full(64, 300, np.float32)}
@@ -126,9 +129,10 @@ def test_pasted_flags_reach_the_engine(plugin, tmp_path):
 
 
 def test_a_fault_in_a_plugin_that_exports_its_creator(plugin, saved, tmp_path):
-    options = Options(backend="tensorrt", plugins=[plugin("-DEXPORTED")])
+    options = Options(backend="tensorrt", plugins=[plugin("-DEXPORTED")], tactic_sources=NO_LIBRARIES)
     report = bisect(saved(parse(DET)), DET_DATA, tmp_path / "report", options)
     assert [(found.cause.name, found.verified) for found in report.findings] == [("d", True)], report.summary
+    assert report.findings[0].kind == "mismatch"
     assert "--dynamicPlugins=" in (report.directory / "finding-1/report.md").read_text()
 
 

@@ -93,6 +93,14 @@ def test_every_norm_gets_an_island_and_the_products_stay_in_fp16(study):
     assert study(report.directory / "workaround.onnx", sentences(2), fp16=True).exit_status == 0
 
 
+def test_one_row_that_overflows_is_traced_to_its_own_norm(run):
+    text = f"g (float[16, 32] x) => (float[16, 32] y) {{ {norm(1, 'x')} y = MatMul(unit1, w) }}"
+    x = normal(16, 32) * np.array([[1000]] + [[1]] * 14 + [[1e-2]], np.float32)
+    report = run(parse(text, two=np.float32(2), w=normal(32, 32)), {"x": x}, STRICT, fp16=True)
+    (finding,) = report.findings
+    assert (finding.cause.name, finding.symptom.name, finding.blame) == ("square1", "unit1", "overflow")
+
+
 @pytest.mark.parametrize(("faults", "checked"), [((), "simulation"), (STRICT, "run")])
 def test_only_a_backend_that_really_uses_fp16_proves_a_plan(study, faults, checked):
     workaround = study(transformer(), sentences(1), faults).workaround

@@ -36,6 +36,7 @@ from bisect_trt.model.rewrites.resize_half_pixel import resize_half_pixel
 from bisect_trt.model.rewrites.scatter_in_loop import scatter_in_loop
 from bisect_trt.model.rewrites.slice_by_gather import slice_by_gather
 from bisect_trt.model.rewrites.sort_nms_rows import sort_nms_rows
+from bisect_trt.model.rewrites.spell_defaults import spell_defaults
 from bisect_trt.model.rewrites.take_branch import force_branch, take_constant_branch
 from bisect_trt.model.save import tensor_info, to_model
 from bisect_trt.reference.recording import Recording
@@ -494,6 +495,12 @@ def test_a_guarded_loop_is_unmoved_by_one_more_trip(equal, random):
     body.node.append(helper.make_node("Identity", ["c"], ["never_stops"]))
     body.output[0].name = "never_stops"
     np.testing.assert_array_equal(results(new, feeds), results(model, feeds))
+
+
+def test_a_convolution_gets_its_kernel_shape(equal):
+    case = single("Conv", {"x": normal(1, 2, 6, 6)}, {"w": normal(4, 2, 3, 1)})
+    (node,) = equal(spell_defaults, *case).graph.node
+    assert {attribute.name: attribute.ints for attribute in node.attribute}["kernel_shape"] == [3, 1]
 
 
 @seeds(12)

@@ -95,6 +95,12 @@ def test_a_type_that_the_gpu_lacks_is_not_blamed_on_a_node(run, kind):
     assert (report.verdict, "Use a GPU that has this type" in report.summary) == ("inconclusive", True)
 
 
+def test_a_library_that_lacks_a_symbol_is_not_blamed_on_a_node(run):
+    message = "SymbolAddress for cublasGetProperty could not be loaded, check function name against library symbol"
+    report = run(chain(3), None, [{"effect": "build_error", "ops": ["Neg"], "message": message}])
+    assert (report.verdict, "The machine is at fault" in report.summary) == ("inconclusive", True)
+
+
 def test_each_trtexec_gets_only_what_it_takes(tmp_path):
     assert "--int8" not in lines(TRT11, BuildConfig(int8=True), tmp_path)[0]
     model = parse("g (float16[4] x, bool[4] keep) => (float16[4] y) { y = Where(keep, x, x) }")

@@ -32,7 +32,8 @@ _MACHINE_FAULTS = re.compile(
     r"out ?of ?memory|bad_alloc|bad allocation|cudaErrorMemoryAllocation|ALLOC_FAILED|failed to allocate|"
     r"CUDA Error: 2\b|driver version is insufficient|driver/library version mismatch|no CUDA-capable device|"
     r"CUDA initialization failure|cannot open shared object|could not load library|unable to load library|"
-    r"no kernel image is available|unsupported SM\b|no space left on device|insufficient workspace",
+    r"no kernel image is available|unsupported SM\b|no space left on device|insufficient workspace|"
+    r"SymbolAddress for \w+ could not be loaded",
     re.IGNORECASE,
 )
 _GPU_LIMITS = re.compile(r"requires? hardware with \w+ support", re.IGNORECASE)
@@ -150,11 +151,12 @@ class Worker:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._log.parent))
         if reply["status"] == "timing_cache":
             raise InputError(printable(reply["message"]))
+        fell_back = reply.pop("fell_back", False)
         variants = [(TensorFile(variant["tensors"]), variant["count"]) for variant in reply.pop("variants", [])]
         result = Result(**reply, stage=self.stage, log=self._log_text(), variants=list(variants))
         if result.status in NO_OUTPUT:
             self._blame_machine(result)
-        if result.status in ("run_error", "environment"):
+        if result.status in ("run_error", "environment") and not fell_back:
             self.close()  # A CUDA error is sticky: every later call in that process fails too.
         return result
 

@@ -96,6 +96,10 @@ class Prober:
         if run and self._pool.can_overlap(model.weight_bytes):
             self._pool.overlap_builds()
 
+    @property
+    def overlaps(self) -> bool:
+        return self._pool.overlap
+
     def as_built(self, graph: Graph, config: BuildConfig) -> Graph:
         """The graph that the backend gets."""
         if not self.runtime.converts(config):

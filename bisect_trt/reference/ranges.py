@@ -60,7 +60,10 @@ class Narrowing(Hook):
         if problem is None:
             return value
         self.first.setdefault(problem, node)
-        data = np.clip(value.data, -FP16_MAX, FP16_MAX) if saturate else value.data
+        # What an earlier node has made infinite stays so.
+        data = (
+            np.where(np.isinf(value.data), value.data, value.data.clip(-FP16_MAX, FP16_MAX)) if saturate else value.data
+        )
         with np.errstate(over="ignore"):
             return value._replace(data=np.asarray(data).astype(np.float16).astype(value.data.dtype))
 

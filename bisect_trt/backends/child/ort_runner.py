@@ -27,6 +27,7 @@ class OrtRunner:
         self.facts: dict[str, Any] = {}
         self.warnings: list[str] = []
         self.timing_folder = ""
+        self.last_session: Any = None
         self.kept: dict[str, tuple[object, Any, dict[str, Any]]] = {}
         if provider not in ort.get_available_providers():
             raise Failed("missing", f"This onnxruntime has no {provider}.")
@@ -60,6 +61,9 @@ class OrtRunner:
         stage("build")
         self.facts = {}
         session = self._session(job)
+        if self.provider == ort_setup.TENSORRT:
+            # TensorRT unloads its kernel library with the last builder, and takes seconds to load it again.
+            self.last_session = session
         if session.get_providers()[0] != self.provider:
             raise Failed(
                 "environment",
@@ -111,7 +115,7 @@ class OrtRunner:
         )
         # The TensorRT provider splits most real models, so such a run is judged as it is.
         if left and not (judged and self.provider == ort_setup.TENSORRT):
-            raise Failed("environment", doubt)
+            raise Failed("environment", doubt, fell_back=True)
         if left and unused:
             self.facts["message"] = doubt
 

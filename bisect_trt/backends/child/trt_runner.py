@@ -176,6 +176,10 @@ class TrtRunner:
         self._add_profile(config, network, job["profile"], feeds)
         with self._timing_cache(job, config):
             plan = self.builder.build_serialized_network(network, config)
+        if plan is None and job["cached"] and "cache" in self._errors("").lower():
+            # TensorRT 8.6 can trip over the search's own timing cache, which the user's build does not have.
+            self.logger.errors.clear()
+            return self._build(job | {"cached": False}, feeds, stage)
         if plan is None:
             raise Failed("build_error", self._errors("The builder gave no engine."), shapes=_shapes(network))
         kept = _Kept(_engine_key(job, feeds, shape_inputs), shape_inputs, plan)

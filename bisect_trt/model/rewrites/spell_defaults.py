@@ -1,4 +1,7 @@
-"""Matches a node that leaves out an attribute with a default, which a parser may default wrongly."""
+"""Matches a node that leaves out an attribute with a default, which a parser may default wrongly.
+
+TensorRT 8.6 cannot take a convolution's `kernel_shape` from weights that a DequantizeLinear gives.
+"""
 
 import onnx
 
@@ -9,6 +12,10 @@ from .rewrite import Tensors, replaced, rewrite
 @rewrite("Spelt out the default attributes of {}.")
 def spell_defaults(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     def spell(outer: onnx.NodeProto) -> None:
+        if outer.op_type in ("Conv", "ConvTranspose") and Node(outer).attribute("kernel_shape") is None:
+            kernel = (tensors.shape(outer.input[1]) or ())[2:]
+            if kernel and None not in kernel:
+                outer.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel))
         for proto in list(nested_nodes([outer])):
             schema = graph.schema(Node(proto))
             given = {attribute.name for attribute in proto.attribute}

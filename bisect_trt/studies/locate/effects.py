@@ -225,8 +225,10 @@ class Effects:
                         continue
                     if (np.isnan(value.data) & ~np.isnan(recorded)).any():
                         return node, "nonfinite"
-                    visible = node is not nodes[0] and relative_error(recorded, value.data) > 0.1
-                    if visible and classify(recorded, value.data) == "zero":
+                    # A few rows are enough, as where one token of a sentence overflows.
+                    moved = ~np.isclose(value.data, recorded, rtol=0.1, atol=0)
+                    visible = node is not nodes[0] and relative_error(recorded, value.data) > CLOSE
+                    if visible and classify(recorded[moved], value.data[moved]) == "zero":
                         return node, "zero"
         except CannotRun:
             return None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ...backends.result import NO_OUTPUT
 from ...compare.power import VISIBLE, only_nan
+from ...config.build import held_in_fp32
 from ...core.results import Blame
 from ...core.text import UNCONFIRMED, counted, error_text, listing, printable, quoted
 from ...model.graph import Node
@@ -249,7 +250,9 @@ class Investigation:
             )
         if probe.failure is None:
             if self.checker.config.fp16 or FLOAT16 in cutter.recording.values.dtypes.values():
-                self.avoided = self.avoided or effects.avoided_range()
+                avoided = effects.avoided_range()
+                if avoided and not held_in_fp32(self.checker.config, [avoided[1].name]):
+                    self.avoided = self.avoided or avoided
             return self._check_without_steps(cutter, probe, scan)
         if only_rounding(probe, scan):
             self.amplified = True

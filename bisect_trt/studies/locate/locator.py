@@ -101,7 +101,7 @@ class Locator:
                 return False
             # It has to stay plain to see, and must not turn from the backend's fault into the model's, or back.
             faint = probe.ratio < min(fault.probe.ratio, 10)
-            if not probe.failure.gave_no_output and (faint or self._blame(probe)[0] != fault.blame):
+            if not probe.failure.gave_no_output and (faint or self.blame(probe)[0] != fault.blame):
                 return False
             fault.probe = probe
             return True
@@ -158,13 +158,13 @@ class Locator:
 
         def admits(probe: Probe) -> bool:
             hypothesis = effects.of_cut(probe.wrong)
-            if self._blame(probe)[0] != "backend":
+            if self.blame(probe)[0] != "backend":
                 return effects.explains(hypothesis, whole.actual)
             return effects.matters(hypothesis)
 
         return admits
 
-    def _blame(self, probe: Probe) -> tuple[str, Node | None]:
+    def blame(self, probe: Probe) -> tuple[str, Node | None]:
         comparison = probe.comparison
         low = comparison is not None and self.checker.may_lose_range(comparison)
         return (comparison and low and range_problem(comparison, probe.actual)) or ("backend", None)
@@ -186,7 +186,7 @@ class Locator:
                     fault.cause, fault.shapes = source
                     fault.symptom = symptom if symptom is not fault.cause else None
             return
-        blame, offender = self._blame(probe)
+        blame, offender = self.blame(probe)
         last = probe.case.graph.ancestors([probe.worst_output])
         fault.blame = blame  # type: ignore[assignment]
         # In a group, the node that triggers the fault is the one that the backend can be shown to misread.

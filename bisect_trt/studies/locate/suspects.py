@@ -46,9 +46,13 @@ class SuspectCheck:
         probe = self.alone()
         if probe is None:
             return [], []
-        # A suspect's cut can bring along a mask that overflows harmlessly, which must not take the blame from it.
         mains = set(self._mains)
-        reducer = Reducer(self._checker, probe, lambda smaller: not mains.isdisjoint(smaller.case.graph.nodes))
+
+        def admits(smaller: Probe) -> bool:
+            """A suspect's cut brings other nodes along. A wrong one takes the blame, and a harmless mask does not."""
+            return not mains.isdisjoint(smaller.case.graph.nodes) or locator.blame(smaller)[0] == "backend"
+
+        reducer = Reducer(self._checker, probe, admits)
         reducer.tries = tries_for(min(whole.rate, probe.rate))
         faults, removed = locator.finish(reducer, self._cutter, self._mains)
         others = [node for node in self._mains if node not in probe.case.graph.index]

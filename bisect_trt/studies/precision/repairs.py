@@ -65,6 +65,7 @@ class Repairs:
         self.model = cases[0].graph
         self.simulation = Simulation(reference, cases, budget)
         self._held, self.typed = held, typed
+        self._proposals: dict[Margin, Proposal | None] = {}
         self.dequantizer = Dequantizer(self.simulation, self.model, float_model) if dequantize else None
         self.planner = None if half is None else self._planner(self.model, half)
         if self.planner is None and self.dequantizer is None:
@@ -101,10 +102,13 @@ class Repairs:
 
     def propose(self, margin: Margin) -> Proposal | None:
         """None if nothing short of fp32 meets the budget."""
+        if margin in self._proposals:
+            return self._proposals[margin]
         while (proposal := self._plan(margin)) and self.simulation.add_samples(proposal.graph, margin):
             pass
         if proposal is not None:
             proposal.scores = self.simulation.score(self.simulation.results(proposal.graph))
+        self._proposals = {margin: proposal}
         return proposal
 
     def bf16_scores(self) -> Scores | None:

@@ -36,14 +36,18 @@ class PrecisionRoute:
         self._samples = samples
         self._repairs = repairs
         self._budget = budget
-        self._prover = Prover(checker, repairs, Engines(checker, repairs.simulation, build_only=False))
         self._as_is: Engine | None = None
         self._proof: Proof | None = None
         self._held: Checker | None = None
+        self._range_checker = checker
         if budget is None and repairs.error_in_range is not None:
             # The user asked for no more than a cure of the lost range.
             least = repairs.simulation.budget.limits["l2"]
             repairs.simulation.budget = Budget({"l2": max(least, 2 * repairs.error_in_range)})
+        if checker.prober.overlaps and repairs.error_in_range is not None:
+            checker.progress("Choosing what to keep in higher precision")
+            repairs.propose(Margin())  # TensorRT is still loading, and the next line waits for it.
+        self._prover = Prover(checker, repairs, Engines(checker, repairs.simulation, build_only=False))
 
     @classmethod
     def of(cls, checker: Checker, samples: Samples, budget: Budget | None) -> PrecisionRoute | None:
@@ -60,7 +64,7 @@ class PrecisionRoute:
 
     def checker_of(self, fault: Fault) -> Checker:
         """A fault that lay under an overflow was found with the plan's nodes in fp32, and its repro needs them so."""
-        return self._held if self._held and fault.blame == "backend" else self._checker
+        return self._held or self._checker if fault.blame == "backend" else self._range_checker
 
     def investigate_range(self) -> bool:
         """If values leave the format's range, find the faults from the plan, with no scan or bisection."""
@@ -175,14 +179,24 @@ class PrecisionRoute:
         actual = as_is.outputs(index)
         # A single node always overflows once its result is an output. That shows the model's fault only if the whole
         # model's outputs bear it out: they are as predicted or, beside another fault, the plan changes them.
-        borne_out = (
-            distance(engine.outputs(index), actual) > 0.1 if known.faults else effects.explains(hypothesis, actual)
-        )
+        if known.faults:
+            borne_out = distance(engine.outputs(index), actual) > 0.1
+        else:
+            simulated, exact = self._repairs.results[index], effects.comparison.expected
+            as_simulated = distance(simulated, actual) < distance(exact, actual) / 2
+            borne_out = as_simulated or effects.explains(hypothesis, actual)
         faulty = {node.position[0] for fault in known.faults for node in fault.members}
-        fault = range_fault(checker, checker.cutter(recording), effects, hypothesis, False, not borne_out, faulty)
-        if fault is not None:
-            checker.progress(f"Shrinking the repro of {fault.cause!r}")
-            Locator(checker).shrink_repro(fault)
-            if not known.faults:
-                known.whole = known.checked = checker.assess(recording.case, as_is.results[index], effects.comparison)
-        return fault
+        # Lost range needs no one kernel, and timing the fp16 ones can take a minute even for a few nodes.
+        hurry = checker.runtime.is_tensorrt and checker.config.opt_level is None and not known.faults
+        for config in (*[dataclasses.replace(checker.config, opt_level=0)] * hurry, checker.config):
+            builder = checker.with_config(config)
+            fault = range_fault(builder, builder.cutter(recording), effects, hypothesis, False, not borne_out, faulty)
+            if fault is not None:
+                self._range_checker = builder
+                checker.progress(f"Shrinking the repro of {fault.cause!r}")
+                Locator(builder).shrink_repro(fault)
+                if not known.faults:
+                    whole = checker.assess(recording.case, as_is.results[index], effects.comparison)
+                    known.whole = known.checked = whole
+                return fault
+        return None
