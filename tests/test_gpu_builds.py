@@ -113,18 +113,20 @@ def test_pasted_flags_reach_the_engine(plugin, tmp_path):
         result = build(reshape, {"x": normal(8), "to": np.array([2, 4])}, file=tmp_path / "mod\u00e8le.onnx")
         assert (result.status, result.shape_inputs) == ("ran", [1])
 
-        cache, sizes = tmp_path / "timing.cache", []
-        for width in (4, 8, 8):
-            conv = parse(
-                "g (float[1, 4, 8, 8] x) => (float[1, ?, 6, 6] y) { y = Conv(x, w) }", w=normal(width, 4, 3, 3)
-            )
-            flags = f"--timingCacheFile={cache} --tacticSources=-CUDNN,-CUBLAS --sparsity=enable"
-            assert build(conv, {"x": normal(1, 4, 8, 8)}, flags).status == "ran"
+        cache, sizes, image = tmp_path / "timing.cache", [], {"x": normal(1, 16, 16, 16)}
+        text, flags = (
+            "g (float[1, 16, 16, 16] x) => (float[1, ?, 14, 14] y) { y = Conv(x, w) }",
+            f"--timingCacheFile={cache}",
+        )
+        for width in (16, 32, 32):
+            conv = parse(text, w=normal(width, 16, 3, 3))
+            assert build(conv, image, flags).status == "ran"
             sizes.append(cache.stat().st_size)
         assert 0 < sizes[0] < sizes[1] == sizes[2]
+        assert build(conv, image, "--tacticSources=-CUDNN,-CUBLAS --sparsity=enable").status == "ran"
         cache.write_bytes(b"notes " * 100)
         with pytest.raises(InputError, match="no timing cache"):
-            build(conv, {"x": normal(1, 4, 8, 8)}, flags)
+            build(conv, image, flags)
         assert cache.read_bytes() == b"notes " * 100
 
 
