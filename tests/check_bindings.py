@@ -32,7 +32,7 @@ CLASSES = {
     "IPluginRegistry": "get_plugin_registry",
     "IRuntimeConfig": "runtime_config",
     "ITensor": "tensor get_input get_output",
-    "ITimingCache": "cache _cache",
+    "ITimingCache": "cache saved",
     "OnnxParser": "parser",
     "ParserError": "error",
     "Runtime": "runtime",

@@ -101,6 +101,20 @@ def test_a_library_that_lacks_a_symbol_is_not_blamed_on_a_node(run):
     assert (report.verdict, "The machine is at fault" in report.summary) == ("inconclusive", True)
 
 
+def test_a_timing_cache_is_saved_and_read_and_no_other_file_is_replaced(run, rtx, monkeypatch, tmp_path):
+    """TensorRT-RTX times nothing, but has the whole API and its file format."""
+    monkeypatch.setattr(TensorRTRTX, "supported", TensorRT.supported)
+    cache = tmp_path / "timing.cache"
+    options = {"backend": "tensorrt-rtx", "build_only": True, "timing_cache": cache}
+    assert [(run(chain(3), None, **options).verdict, cache.stat().st_size > 0) for _ in range(2)] == [
+        ("agree", True)
+    ] * 2
+    cache.write_bytes(b"notes " * 100)
+    with pytest.raises(InputError, match="no timing cache"):
+        run(chain(3), None, **options)
+    assert cache.read_bytes() == b"notes " * 100
+
+
 def test_each_trtexec_gets_only_what_it_takes(tmp_path):
     assert "--int8" not in lines(TRT11, BuildConfig(int8=True), tmp_path)[0]
     model = parse("g (float16[4] x, bool[4] keep) => (float16[4] y) { y = Where(keep, x, x) }")

@@ -172,16 +172,18 @@ class TrtRunner:
         inputs = enumerate(map(network.get_input, range(network.num_inputs)))
         shape_inputs = {index: tensor.name for index, tensor in inputs if tensor.is_shape_tensor}
         stage("build", shape_inputs=list(shape_inputs))
-        config = self._config(job, network)
+        timings = self._timing_cache(job)
+        config = self._config(job, network, timings.file(self.builder) if timings else None)
         self._add_profile(config, network, job["profile"], feeds)
-        with self._timing_cache(job, config):
-            plan = self.builder.build_serialized_network(network, config)
+        plan = self.builder.build_serialized_network(network, config)
         if plan is None and job["cached"] and "cache" in self._errors("").lower():
             # TensorRT 8.6 can trip over the search's own timing cache, which the user's build does not have.
             self.logger.errors.clear()
             return self._build(job | {"cached": False}, feeds, stage)
         if plan is None:
             raise Failed("build_error", self._errors("The builder gave no engine."), shapes=_shapes(network))
+        if timings:
+            timings.update(config)
         kept = _Kept(_engine_key(job, feeds, shape_inputs), shape_inputs, plan)
         self.kept = self.kept | {job["slot"]: kept} if job["keep"] else {}
         return plan
@@ -200,9 +202,11 @@ class TrtRunner:
         name = error.node_name() if hasattr(error, "node_name") else None
         return Failed("parse_error", message, node=error.node(), node_name=name, shapes=_shapes(network))
 
-    def _config(self, job: dict[str, Any], network: Any) -> Any:
+    def _config(self, job: dict[str, Any], network: Any, timing_cache: str | None = None) -> Any:
         keywords = self._resolved(job["config"]["create_config"])
-        config = self.polygraphy.CreateConfig(profiles=[], **keywords)(self.builder, network)
+        config = self.polygraphy.CreateConfig(profiles=[], load_timing_cache=timing_cache, **keywords)(
+            self.builder, network
+        )
         trt_setup.configure(self.trt, network, config, job["config"])
         # The inspector names layers' types and tactics only at this verbosity, which changes no choice of the builder.
         config.profiling_verbosity = self.trt.ProfilingVerbosity.DETAILED
@@ -212,12 +216,14 @@ class TrtRunner:
             network.mark_unfused_tensors_as_debug_tensors()
         return config
 
-    def _timing_cache(self, job: dict[str, Any], config: Any) -> contextlib.AbstractContextManager[None]:
+    def _timing_cache(self, job: dict[str, Any]) -> TimingCache | None:
         """The user's file serves every build. Without one, only the builds of the search share their timings."""
         path = job["config"]["builder_settings"].get("set_timing_cache")
         if path is None and not (job["cached"] and self.module == "tensorrt"):
-            return contextlib.nullcontext()
-        return self.timing_caches.setdefault(path, TimingCache(path, job.get("saves_timings", True))).attached(config)
+            return None
+        if path not in self.timing_caches:
+            self.timing_caches[path] = TimingCache(path, job["saves_timings"])
+        return self.timing_caches[path]
 
     def _resolved(self, value: Any) -> Any:
         """The value, with each string such as "trt.MemoryPoolType.WORKSPACE" replaced by what it names."""
