@@ -60,6 +60,7 @@ class OrtRunner:
             return
         stage("build")
         self.facts = {}
+        self.kept = self.kept if job["keep"] else {}  # Each session holds a copy of the weights.
         session = self._session(job)
         if self.provider == ort_setup.TENSORRT:
             # TensorRT unloads its kernel library with the last builder, and takes seconds to load it again.
@@ -75,7 +76,8 @@ class OrtRunner:
             if not job["run"]:  # Only a run shows where the nodes went, and builds an engine for dynamic shapes.
                 _run(session, feeds)
             self._note_providers(Path(session.end_profiling()), job["run"])
-        self.kept = self.kept | {job["slot"]: (key, session, self.facts)} if job["keep"] else {}
+        if job["keep"]:
+            self.kept[job["slot"]] = key, session, self.facts
 
     def _session(self, job: dict[str, Any]) -> Any:
         config, (_, given) = job["config"], job["config"]["provider"]
