@@ -10,7 +10,7 @@ import numpy as np
 from ..config.values import matches
 from ..core.errors import InputError
 from ..core.text import listing, quoted, shape_text
-from .case import Profile, Shape
+from .case import Case, Profile, Shape
 from .graph import Graph
 from .spec import TensorSpec
 
@@ -84,3 +84,14 @@ def full_profile(graph: Graph, profile: Profile, feeds: Mapping[str, np.ndarray]
     """With bounds for every dynamic input. Those that had none are fixed to their data's shape."""
     dynamic = [spec.name for spec in map(TensorSpec.of, graph.inputs) if spec.dynamic]
     return {name: (feeds[name].shape,) * 3 for name in dynamic} | profile
+
+
+def feeds_at(case: Case, index: int) -> dict[str, np.ndarray]:
+    """The case's data, repeated or cut to its profile's min (0), opt (1) or max (2)."""
+    feeds = dict(case.feeds)
+    for spec in map(TensorSpec.of, case.graph.inputs):
+        if spec.name in case.profile:
+            bound, array = case.profile[spec.name][index], feeds[spec.name]
+            values = holds_shape(spec, bound)
+            feeds[spec.name] = np.array(bound, array.dtype).reshape(array.shape) if values else np.resize(array, bound)
+    return feeds

@@ -13,7 +13,7 @@ from ..core.formats import FP16, FP16_MAX
 from ..model import operators
 from ..model.case import Case, Profile, Shape
 from ..model.graph import Graph, Node
-from ..model.profile import holds_shape
+from ..model.profile import feeds_at
 from ..model.save import tensor_info
 from ..model.spec import TensorSpec
 from ..model.values import element_type, is_packed, largest
@@ -200,14 +200,6 @@ class Cutter:
         return ranges
 
     def _shapes_at(self, index: int) -> dict[str, Shape]:
-        case = self.recording.case
-        feeds = dict(case.feeds)
-        for spec in map(TensorSpec.of, self.graph.inputs):
-            if spec.name in case.profile:
-                bound, array = case.profile[spec.name][index], feeds[spec.name]
-                values = holds_shape(spec, bound)
-                feeds[spec.name] = (
-                    np.array(bound, array.dtype).reshape(array.shape) if values else np.resize(array, bound)
-                )
+        feeds = feeds_at(self.recording.case, index)
         walk = self._judge.reference.walk(self.graph, self.graph.nodes, given(Case(self.graph, feeds)))
         return {name: value.data.shape for _, outputs in walk for name, value in outputs.items() if value.is_tensor}

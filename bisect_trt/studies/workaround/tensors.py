@@ -12,7 +12,7 @@ import numpy as np
 from ...model.case import Case
 from ...model.graph import Graph, Node
 from ...model.operators import DATA_SHAPED
-from ...model.profile import holds_shape
+from ...model.profile import feeds_at
 from ...model.rewrites.rewrite import shape_operands
 from ...model.spec import TensorSpec
 from ...model.values import Value
@@ -122,15 +122,7 @@ def profile_corners(case: Case, reference: Reference) -> list[Case]:
     """The sample, repeated or cut to the profile's min, opt and max shapes. Those that cannot run are left out."""
     corners = []
     for index in range(3 if case.profile else 0):
-        feeds = dict(case.feeds)
-        for spec in map(TensorSpec.of, case.graph.inputs):
-            if spec.name in case.profile:
-                bound, array = case.profile[spec.name][index], feeds[spec.name]
-                values = holds_shape(spec, bound)
-                feeds[spec.name] = (
-                    np.array(bound, array.dtype).reshape(array.shape) if values else np.resize(array, bound)
-                )
         with contextlib.suppress(CannotRun):
-            reference.outputs(corner := Case(case.graph, feeds, case.profile))
+            reference.outputs(corner := Case(case.graph, feeds_at(case, index), case.profile))
             corners.append(corner)
     return corners
