@@ -45,7 +45,8 @@ INDIRECT = [
 ]
 # IOutputAllocator looks these up in a subclass, so they show only as text in the binary.
 CALLBACKS = ("reallocate_output", "reallocate_output_async", "notify_shape")
-# What a major version lacks, and the code does without: weak typing in 11, and TensorRT-RTX's own API in both.
+# What a version lacks, and the code does without: TensorRT-RTX's own API in all, weak typing and the algorithm
+# selector from 11 on, and unfused debug tensors before 10.12.
 RTX_ONLY = ("Capabilit", "capabilit", "Specialization", "runtime_config", "IRuntimeConfig")
 WEAK = [row.builder.format(value) for row in FLAGS.values() if row.weak for value in ("PREFER", "OBEY")]
 MISSING = """
@@ -100,8 +101,10 @@ def main():
     for version in sys.argv[1:] or VERSIONS:
         with tempfile.TemporaryDirectory() as folder:
             missing = missing_names(version, names, Path(folder))
-        weak = WEAK if int(version.partition(".")[0]) >= 11 else ()
-        unexpected = [name for name in missing if name not in weak and not any(part in name for part in RTX_ONLY)]
+        release = tuple(map(int, version.split(".")[:2]))
+        weak, parts = (WEAK, [*RTX_ONLY, "Selector", "_selector"]) if release >= (11, 0) else ((), [*RTX_ONLY])
+        parts += ["unfused"] if release < (10, 12) else []
+        unexpected = [name for name in missing if name not in weak and not any(part in name for part in parts)]
         print(
             f"{version}: {len(names)} names, {len(missing) - len(unexpected)} absent as expected, missing: {unexpected}"
         )
