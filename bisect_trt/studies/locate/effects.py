@@ -169,15 +169,10 @@ class Effects:
                 got = widen(actual[name])
                 if got.shape != predicted[name].shape:
                     return False
-                same = not difference(predicted[name], got).any() or not distance({name: predicted[name]}, actual)
+                same = not distance({name: predicted[name]}, actual)
                 if not same and (got.shape != expected.shape or expected.dtype.kind != "f"):
                     return False
-                with np.errstate(all="ignore"):
-                    residual[name] = (
-                        expected
-                        if same
-                        else expected + np.where(_both_odd(got, predicted[name]), 0, got - predicted[name])
-                    )
+                residual[name] = expected if same else _residual(got, predicted[name], expected)
         return worst(self.comparison.rate(residual)) <= 1
 
     def of_cut(self, wrong: Mapping[str, np.ndarray]) -> Hypothesis:
@@ -251,5 +246,11 @@ class Effects:
         return nodes[harmless:]
 
 
-def _both_odd(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.asarray(~np.isfinite(first) & ~np.isfinite(second))
+def _residual(got: np.ndarray, predicted: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The expected values, plus what the prediction leaves of the backend's."""
+    result = np.array(expected)
+    for block in blocks(result.shape):
+        with np.errstate(all="ignore"):
+            both_odd = ~np.isfinite(got[block]) & ~np.isfinite(predicted[block])
+            result[block] += np.where(both_odd, 0, got[block] - predicted[block])
+    return result
