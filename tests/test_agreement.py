@@ -154,6 +154,14 @@ def test_nodes_that_the_user_holds_in_fp32_are_not_right_by_luck(run):
     assert (report.verdict, report.caveats) == ("agree", [])
 
 
+def test_holding_one_node_in_fp32_does_not_excuse_the_next(run):
+    model = parse(
+        "g (float[8] x) => (float[8] y) { first = Mul(x, x)  a = Sqrt(first)  second = Mul(a, a)  y = Sqrt(second) }"
+    )
+    report = run(model, {"x": 1000 + normal(8)}, fp16=True, layer_precisions="first:fp32,a:fp32")
+    assert (report.verdict, "overflow fp16 at 'second'" in " ".join(report.caveats)) == ("agree", True)
+
+
 def quantized(layers=24):
     weights = {"step": np.float32(0.25), "zero": np.int8(0), "gain": np.ones(64, np.float32)}
     weights |= {f"w{i}": normal(64, 64, seed=i + 1) / 8 for i in range(layers)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -150,12 +150,17 @@ class Effects:
         predicted = self.predict(hypothesis)
         return predicted is None or distance(self.comparison.expected, predicted) > CLOSE or self.matters(hypothesis)
 
-    def avoided_range(self) -> tuple[Blame, Node] | None:
-        """Where real fp16 would make the outputs wrong, even with weights clamped as builders and converters do."""
+    def avoided_range(self, held: Collection[str] = ()) -> tuple[Blame, Node] | None:
+        """Where real fp16 would make the outputs wrong, even with weights clamped as builders and converters do.
+
+        The nodes named in `held` are in fp32 by the user's choice, and not by luck.
+        """
         for found in self.range_hypotheses():
-            clamped = found.blame == "underflow" or (isinstance(found.hook, Narrowing) and found.hook.saturate)
-            if clamped and self.strength(found) > 1:
-                return found.blame, found.nodes[0]
+            saturate = isinstance(found.hook, Narrowing) and found.hook.saturate
+            nodes = [node for node in found.nodes if node.name not in held]
+            clamped = found.blame == "underflow" or saturate
+            if nodes and clamped and self.strength(self._narrowed(nodes, found.blame, saturate)) > 1:
+                return found.blame, nodes[0]
         return None
 
     def account_for(self, hypotheses: Sequence[Hypothesis], actual: Mapping[str, np.ndarray]) -> bool:

@@ -250,9 +250,8 @@ class Investigation:
             )
         if probe.failure is None:
             if self.checker.config.fp16 or FLOAT16 in cutter.recording.values.dtypes.values():
-                avoided = effects.avoided_range()
-                if avoided and not held_in_fp32(self.checker.config, [avoided[1].name]):
-                    self.avoided = self.avoided or avoided
+                held = held_in_fp32(self.checker.config, (node.name for node in cutter.graph.nodes))
+                self.avoided = self.avoided or effects.avoided_range(held)
             return self._check_without_steps(cutter, probe, scan)
         if only_rounding(probe, scan):
             self.amplified = True
