@@ -225,10 +225,11 @@ class Effects:
                         continue
                     if (np.isnan(value.data) & ~np.isnan(recorded)).any():
                         return node, "nonfinite"
+                    if node is nodes[0] or not relative_error(recorded, value.data) > CLOSE:
+                        continue
                     # A few rows are enough, as where one token of a sentence overflows.
                     moved = ~np.isclose(value.data, recorded, rtol=0.1, atol=0)
-                    visible = node is not nodes[0] and relative_error(recorded, value.data) > CLOSE
-                    if visible and classify(recorded[moved], value.data[moved]) == "zero":
+                    if classify(recorded[moved], value.data[moved]) == "zero":
                         return node, "zero"
         except CannotRun:
             return None

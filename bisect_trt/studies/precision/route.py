@@ -64,7 +64,7 @@ class PrecisionRoute:
 
     def checker_of(self, fault: Fault) -> Checker:
         """A fault that lay under an overflow was found with the plan's nodes in fp32, and its repro needs them so."""
-        return self._held or self._checker if fault.blame == "backend" else self._range_checker
+        return (self._held or self._checker) if fault.blame == "backend" else self._range_checker
 
     def investigate_range(self) -> bool:
         """If values leave the format's range, find the faults from the plan, with no scan or bisection."""
@@ -187,9 +187,10 @@ class PrecisionRoute:
             borne_out = as_simulated or effects.explains(hypothesis, actual)
         faulty = {node.position[0] for fault in known.faults for node in fault.members}
         # Lost range needs no one kernel, and timing the fp16 ones can take a minute even for a few nodes.
-        hurry = checker.runtime.is_tensorrt and checker.config.opt_level is None and not known.faults
-        for config in (*[dataclasses.replace(checker.config, opt_level=0)] * hurry, checker.config):
-            builder = checker.with_config(config)
+        builders = [checker]
+        if checker.runtime.is_tensorrt and checker.config.opt_level is None and not known.faults:
+            builders.insert(0, checker.with_config(dataclasses.replace(checker.config, opt_level=0)))
+        for builder in builders:
             fault = range_fault(builder, builder.cutter(recording), effects, hypothesis, False, not borne_out, faulty)
             if fault is not None:
                 self._range_checker = builder
