@@ -9,6 +9,7 @@ from graphs import chain, normal, parse, random_graph
 from onnx import helper
 
 from bisect_trt.backends.pool import Pool
+from bisect_trt.probe import prober
 
 SEEDS = range(3)
 INPUTS = {"x": normal(4, 8)}
@@ -94,6 +95,13 @@ def test_a_hang(run):
     model = random_graph(0, 4)
     report = run(model, INPUTS, [{"effect": "hang", "nodes": ["n2"]}], timeout=2)
     assert_exact(report, report.findings[0], ["n2"], "timeout")
+
+
+def test_a_cut_that_hangs_does_not_hold_up_the_search_for_another_fault(run, monkeypatch):
+    monkeypatch.setattr(prober, "_OPTIONAL_TIMEOUT", 1)
+    faults = [{"effect": "hang", "nodes": ["n1"], "most_nodes": 4}, {"effect": "crash", "nodes": ["n5"]}]
+    report = run(chain(8), None, faults, time_limit=120)
+    assert_exact(report, report.findings[0], ["n5"], "crash")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

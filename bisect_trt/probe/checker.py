@@ -116,9 +116,13 @@ class Checker:
         return cut if nodes and is_consistent(cut.graph) else None
 
     def check(self, case: Case, like: Failure | None = None, again: bool = False) -> Probe:
-        """Go only as far as a failure `like` this one needs. `again` builds afresh, whatever is cached."""
+        """Go only as far as a failure `like` this one needs. `again` builds afresh, whatever is cached.
+
+        A cut may hang the builder where the model does not. Unless a hang is what is sought, that is not waited for.
+        """
         until = {"parse_error": "parse", "build_error": "build"}.get(like.kind if like else "", "run")
-        result = self.prober.run(Request.of(case, self.config, until=until, cached=not again))
+        optional = like is not None and like.kind != "timeout"
+        result = self.prober.run(Request.of(case, self.config, until=until, cached=not again, optional=optional))
         return self.assess(case, result, judged=like is None or not like.gave_no_output)
 
     def assess(self, case: Case, result: Result, comparison: Comparison | None = None, judged: bool = True) -> Probe:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 import shutil
 import sys
 from collections import OrderedDict
@@ -32,6 +33,8 @@ from .request import Feeds, Request
 
 BUILD_TIMEOUT = 1800.0
 RUN_TIMEOUT = 120.0
+_OPTIONAL_TIMEOUT = 120.0
+_OPTIONAL_FACTOR = 4
 _INLINE_LIMIT = 2**28
 _MOST_CACHED = 256
 _LARGEST_CACHED = 2**23
@@ -74,6 +77,7 @@ class Prober:
         self.timeouts = {"build": build, "run": build if pool.kind.builds_on_first_run else run}
         self.abandon, self.close = pool.abandon, pool.close
         self._pool = pool
+        self._optional_timeout = timeout or _OPTIONAL_TIMEOUT
         self._whole_size = sys.maxsize
         self._numbers = itertools.count()
         self._cache: OrderedDict[bytes, Result] = OrderedDict()
@@ -176,7 +180,8 @@ class Prober:
             },
         }
         worker = pool.worker("background" if self._in_background(request) else "search")
-        worker.submit(job, self.timeouts)
+        build = min(self.timeouts["build"], self._optional_timeout if request.optional else math.inf)
+        worker.submit(job, self.timeouts | {"build": build})
         started = pool.clock.elapsed
         pool.start_script_early()
         self._count(graph, request.engine is None)
@@ -184,6 +189,8 @@ class Prober:
         def finish() -> Result:
             result = worker.collect()
             shutil.rmtree(folder, ignore_errors=True)
+            if result.status != "timeout":
+                self._optional_timeout = max(self._optional_timeout, _OPTIONAL_FACTOR * (pool.clock.elapsed - started))
             if unrunnable is not None and result.status == "built":
                 result.status, result.message = "environment", unrunnable
             self._count(graph, -worker.reused)

@@ -30,6 +30,7 @@ class Request:
     A `cached` request may share kernel timings with earlier ones, or get the result of an equal one. That fixes the
     choice of kernels, so it is no proof. `keep` holds on to the engine, for a later `keep` request that can use it.
     Engines that are kept in different `slot`s do not replace each other.
+    An `optional` request is given up once its build takes far longer than any before it.
     """
 
     graph: Graph
@@ -46,6 +47,7 @@ class Request:
     cached: bool = False
     keep: bool = False
     slot: str = ""
+    optional: bool = False
 
     @classmethod
     def of(cls, case: Case, config: BuildConfig, **others: Any) -> Request:

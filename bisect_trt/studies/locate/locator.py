@@ -72,7 +72,10 @@ class Locator:
         group = best.case.graph.nodes
         fault = Fault(best, best.case, None, rate=rate if rate < 1 else None, tries=reducer.tries)
         if not finished:
-            fault.notes.append("No small group of nodes fails, so this looks like a limit on the graph's size.")
+            fault.notes.append(
+                "No small group of nodes fails. It may take a graph of this size, or a long chain of nodes, "
+                "such as one that computes a shape from the data."
+            )
             return [fault], []
         self._name_cause(fault, cutter, set(suspects))
         if not cutter.recording.guessed.isdisjoint(best.case.feeds):

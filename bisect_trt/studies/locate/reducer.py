@@ -12,7 +12,7 @@ from ...probe.failure import Failure
 
 Item = TypeVar("Item")
 
-# A failure that needs more separate pieces than this depends on the graph's size, not on any node in it.
+# A failure that needs more separate pieces than this is no single node's doing, and would cost hundreds of builds.
 _MOST_STRETCHES = 32
 _MOST_TRIES = 16
 RATE_BUILDS = 8
