@@ -31,6 +31,7 @@ from bisect_trt.model.rewrites.quantize_in_float import quantize_in_float
 from bisect_trt.model.rewrites.quantize_symmetrically import quantize_symmetrically
 from bisect_trt.model.rewrites.recurrence_as_loop import recurrence_as_loop
 from bisect_trt.model.rewrites.remove_no_ops import remove_no_ops
+from bisect_trt.model.rewrites.resize_by_coordinates import resize_by_coordinates
 from bisect_trt.model.rewrites.resize_by_gather import resize_by_gather
 from bisect_trt.model.rewrites.resize_half_pixel import resize_half_pixel
 from bisect_trt.model.rewrites.scatter_in_loop import scatter_in_loop
@@ -169,6 +170,29 @@ def test_resize_by_gather(equal, random):
         weights["sizes"], slots = np.int64([2, 3, *random.sizes(2, 2, 20)]), [*slots, "", "sizes"]
     case = single("Resize", {"x": x}, weights, slots, opset=19, **attributes)
     assert "Resize" not in operators(equal(resize_by_gather, *case, atol=1e-5))
+
+
+@seeds(40)
+def test_resize_by_coordinates_at_sizes_that_it_has_not_seen(equal, random):
+    mode = random.pick("nearest", "linear")
+    transform = random.pick("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+    rounding = random.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    attributes = f'mode = "{mode}", coordinate_transformation_mode = "{transform}", nearest_mode = "{rounding}"'
+    operands = random.pick("scales", "none, sizes")
+    model = parse(
+        f"g (float[N, 2, H, W] x, float[N, 2, P, Q] like) => (float[?, ?, ?, ?] y)"
+        f"{{ sizes = Shape(like) y = Resize<{attributes}>(x, , {operands}) }}",
+        scales=np.float32([1, 1, random.pick(0.25, 0.5, 1, 1.5), random.pick(0.5, 2, 3, 300)]),
+        none=np.zeros(0, np.float32),
+    )
+    samples = [
+        {
+            "x": random.floats(batch, 2, *random.sizes(2, 4, 12)),
+            "like": random.floats(batch, 2, *random.sizes(2, 1, 20)),
+        }
+        for batch in (1, 2, 3)
+    ]
+    assert "Resize" not in operators(equal(resize_by_coordinates, model, *samples, atol=1e-5))
 
 
 @seeds(6)

@@ -18,6 +18,7 @@ from bisect_trt.model.rewrites.spell_defaults import spell_defaults
 from bisect_trt.model.save import to_model
 from bisect_trt.reference.recording import Recording
 from bisect_trt.reference.walk import Reference
+from bisect_trt.studies.locate import reducer
 from bisect_trt.studies.workaround.tensors import RecordedTensors
 
 WARP = parse(
@@ -73,6 +74,30 @@ def test_every_layer_with_the_fault_is_repaired(run):
         "Put a MaxPool that changes nothing after 'n0', 'n3', 'n6', which stops the fusion."
     ]
     assert [info.name for info in onnx.load(report.directory / "workaround.onnx").graph.output] == ["t8"]
+
+
+def test_a_rewrite_reaches_the_places_that_fail_only_once_another_is_repaired(run):
+    model = parse(
+        """g (float[1, 2, 4] x) => (float[1, 2, 16] y) {
+            t = Tanh(x)  a = Resize(t, , twice)  y = Resize<mode = "linear">(a, , twice)
+        }""",
+        opset=18,
+        twice=np.float32([1, 1, 2]),
+    )
+    refusal = {"effect": "build_error", "message": "This is not supported."}
+    report = run(model, None, [refusal | {"ops": [before, "Resize"]} for before in ("Tanh", "Gather")], workaround=True)
+    (change,) = report.workaround.changes
+    assert (report.workaround.verified, change.startswith("Replaced 'a', 'y' with")) == (True, True)
+
+
+def test_with_no_node_to_blame_a_rewrite_applies_to_the_whole_model(run, monkeypatch):
+    monkeypatch.setattr(reducer, "_MOST_STRETCHES", 2)
+    layers = " ".join(f"a{at} = Tanh(c{at})  c{at + 1} = Conv(a{at}, w)" for at in range(12))
+    model = parse(f"g (float[1, 2, 4] c0) => (float[1, 2, 4] c12) {{ {layers} }}", w=normal(2, 2, 1))
+    fault = {"effect": "build_error", "message": "no", "ops": ["Tanh", "Conv"], "least_nodes": 10}
+    report = run(model, None, [fault], workaround=True)
+    assert (report.findings[0].cause, report.workaround.verified) == (None, True)
+    assert "and 4 more as a 2-D one" in report.workaround.changes[0]
 
 
 def test_extra_outputs_are_the_last_resort(run):

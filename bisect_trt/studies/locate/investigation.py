@@ -57,7 +57,8 @@ class Investigation:
         self._harmless: list[Node] = []
         self._steps_passed = 0
 
-    def run(self) -> None:
+    def run(self, shrink: bool = True) -> None:
+        """Without `shrink`, each repro stays a plain cut of the model."""
         recording, prober, config = self.recording, self.checker.prober, self.checker.config
         request = Request.of(recording.case, config, until="run" if self._runs else "build", keep=True)
         request = dataclasses.replace(request, inspect=self.checker.runtime.is_tensorrt)
@@ -92,7 +93,7 @@ class Investigation:
             if node not in involved
         ]
         for fault in self.faults:
-            if fault.cause is not None:
+            if shrink and fault.cause is not None:
                 self.checker.progress(f"Shrinking the repro of {fault.cause!r}")
                 self.locator.shrink_repro(fault)
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ...compare.power import CLOSE
 from ...config.build import BuildConfig
-from ...core.text import quoted, shape_text
+from ...core.text import error_text, quoted, shape_text
 from ...model.case import Case
 from ...model.graph import Graph
 from ...model.rewrites.hold_random_values import hold_random_values
@@ -54,12 +55,13 @@ class Checks:
         return not (self._tensors.recording if held is self._first else self._checker.record(held)).uncheckable_nodes
 
     def check(self, graph: Graph, config: BuildConfig, tries: int, **request: Any) -> tuple[Probe, list[str]]:
-        """The first probe that does not pass, or else the first sample's, and notes on outputs that changed shape.
+        """The first probe that does not pass, or else the first sample's, and notes on how the outputs changed.
 
         Raises NotEqual. The other samples are read only once the first has passed.
         """
         checker, case = self._checker.with_config(config), with_graph(self._first, graph)
-        notes = self._on_reference(graph, [self._first, *self._corners])
+        errors: dict[str, float] = {}
+        notes = self._on_reference(graph, [self._first, *self._corners], errors)
         held = self._held(case).graph
 
         def run(original: Case, **changes: Any) -> Probe:
@@ -80,13 +82,16 @@ class Checks:
             probe = next((other for other in itertools.chain([probe], again) if not other.passed), probe)
             probe.result = real if real is not None and probe.passed else probe.result
         for sample in self._samples if probe.passed else ():
-            notes += self._on_reference(graph, [sample])
+            notes += self._on_reference(graph, [sample], errors)
             if probe.result.status == "ran" and not (other := run(sample, keep=True, timed=False, runs=2)).passed:
                 return other, notes
-        return probe, list(dict.fromkeys(notes))[:_MOST_NOTES]
+        return probe, [*list(dict.fromkeys(notes))[:_MOST_NOTES], *_magnified(errors)]
 
-    def _on_reference(self, graph: Graph, cases: list[Case]) -> list[str]:
-        """An output may gain or lose axes of size 1, and the result says for which inputs it does."""
+    def _on_reference(self, graph: Graph, cases: list[Case], errors: dict[str, float]) -> list[str]:
+        """An output may gain or lose axes of size 1, and the result says for which inputs it does.
+
+        `errors` keeps the furthest that each output has been from the original's.
+        """
         judge, notes = dataclasses.replace(self._checker.judge, precision=Precision(), tolerance=None), []
         for case in () if graph is self._first.graph else cases:
             inputs = ", ".join(f"{quoted(name)} of {shape_text(array.shape)}" for name, array in case.feeds.items())
@@ -101,6 +106,7 @@ class Checks:
             judgements = comparison.rate(reshaped)
             if worst(judgements) > 1 or any(found.powerless for found in judgements.values()):
                 raise NotEqual(f"it changes the model's results for {inputs}.")
+            errors |= {name: max(found.error, errors.get(name, 0)) for name, found in judgements.items()}
             notes += [
                 f"For {inputs}, the output {quoted(name)} now has the shape {shape_text(results[name].shape)} "
                 f"instead of {shape_text(array.shape)}. Its values are the same."
@@ -135,6 +141,17 @@ def problem(probe: Probe) -> str:
     if probe.failure is not None:
         return f"it still fails ({probe.failure.kind})."
     return "" if probe.passed else probe.doubt or "rounding is too large here to tell right from wrong."
+
+
+def _magnified(errors: Mapping[str, float]) -> list[str]:
+    """Equal but for rounding can be far from equal, and the user has to be told."""
+    name = max(errors, key=errors.__getitem__, default=None)
+    if name is None or errors[name] <= CLOSE:
+        return []
+    return [
+        f"On the reference, the output {quoted(name)} is off the original's by {error_text(errors[name])}. This model "
+        "magnifies rounding so much that rounding alone can do that, so check the results that matter to you."
+    ]
 
 
 def _like(results: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -32,6 +32,7 @@ from ...model.rewrites.quantize_in_float import quantize_in_float
 from ...model.rewrites.quantize_symmetrically import quantize_symmetrically
 from ...model.rewrites.recurrence_as_loop import recurrence_as_loop
 from ...model.rewrites.remove_no_ops import remove_no_ops
+from ...model.rewrites.resize_by_coordinates import resize_by_coordinates
 from ...model.rewrites.resize_by_gather import resize_by_gather
 from ...model.rewrites.resize_half_pixel import resize_half_pixel
 from ...model.rewrites.rewrite import Apply, Rewrite, shape_operands
@@ -63,15 +64,18 @@ _SPELLINGS = (
 )
 _QUANTISATION = (quantize_symmetrically, dequantize_weights, quantize_in_float)
 _REPLACEMENTS = (
-    *(resize_by_gather, resize_half_pixel, grid_sample_by_gather, split_top_k, mod_by_division, scatter_in_loop),
-    *(recurrence_as_loop, guard_loop, lift_conv_to_2d, expand_bodies),
+    *(resize_by_gather, resize_half_pixel, resize_by_coordinates, grid_sample_by_gather, split_top_k),
+    *(mod_by_division, scatter_in_loop, recurrence_as_loop, guard_loop, lift_conv_to_2d, expand_bodies),
 )
 FUSION_STOPPERS = (negate_twice, pool_with_itself, add_outputs)
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """`nodes` are the top-level positions that it works on. One for the `whole_model` cannot be tried on a repro."""
+    """`nodes` are the top-level positions that it works on. One for the `whole_model` cannot be tried on a repro.
+
+    One that replaces an `operator` may be needed at other nodes of that type too.
+    """
 
     description: str
     nodes: frozenset[int] = frozenset()
@@ -79,6 +83,11 @@ class Remedy:
     adjust: Callable[[BuildConfig], BuildConfig] = lambda config: config
     whole_model: bool = False
     assumes_shapes: bool = False
+    operator: str | None = None
+
+    def everywhere(self, graph: Graph) -> Remedy:
+        alike = _positions([node for node in graph.nodes if node.op_type == self.operator])
+        return dataclasses.replace(self, nodes=self.nodes | alike)
 
     def apply(self, graph: Graph, tensors: RecordedTensors) -> Graph | None:
         """None where the rewrite does not match."""
@@ -113,7 +122,7 @@ def _suitable(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runti
         yield dataclasses.replace(rewriting(declare_shapes, []), whole_model=True)
     if fault.cause is None:
         # With no node to blame, only what applies everywhere is left.
-        broad = [rewriting(lift_conv_to_2d, fault.members), *_flags(fault, config, runtime)]
+        broad = [rewriting(lift_conv_to_2d, tensors.graph.nodes), *_flags(fault, config, runtime)]
         yield from (dataclasses.replace(remedy, whole_model=True) for remedy in broad)
         return
     if fault.blame != "backend":
@@ -136,7 +145,9 @@ def _suitable(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runti
     opsets = map(to_opset, other_opsets(graph, nodes)[:_MOST_OPSETS])
     yield from (rewriting(rewrite, nodes) for rewrite in (*_SPELLINGS, inline_functions, fold_constants))
     yield from (rewriting(rewrite, everything) for rewrite in _QUANTISATION)
-    yield from (rewriting(rewrite, nodes) for rewrite in (*opsets, *_REPLACEMENTS, *[slice_by_gather] * (not fused)))
+    yield from (rewriting(rewrite, nodes) for rewrite in opsets)
+    for rewrite in (*_REPLACEMENTS, *[slice_by_gather] * (not fused)):
+        yield dataclasses.replace(rewriting(rewrite, nodes), operator=fault.cause.op_type)
     if fault.failure.gave_no_output:
         yield dataclasses.replace(rewriting(pad_non_zero, nodes), whole_model=True)
         if not all(tensors.follows_shapes(name) for node in group for name in shape_operands(node)):

@@ -100,14 +100,14 @@ class _Search:
         graph = dataclasses.replace(graph, nodes=[Node(node.proto, (index,)) for index, node in enumerate(graph.nodes)])
         checker = self._checker.with_config(attempt.model.config)
         investigation = Investigation(checker, checker.record(with_graph(attempt.probe.case, graph)), self._build_only)
-        investigation.run()
+        investigation.run(shrink=False)
         for fault in investigation.faults:
             name_mechanism(fault, investigation)
         self._start_round(investigation, attempt.model._replace(graph=graph))
         self.tried += [
-            f"After that, {fault.cause!r} fails ({fault.kind}). {fault.failure.message.partition(chr(10))[0]}".strip()
+            f"After that, {repr(fault.cause) if fault.cause else 'the model'} fails ({fault.kind}). "
+            f"{fault.failure.message.partition(chr(10))[0]}".strip()
             for fault in self._faults
-            if fault.cause
         ]
 
     def _round(self) -> _Attempt | None:
@@ -116,7 +116,7 @@ class _Search:
         chosen = {index: remedy for index, queue in enumerate(queues) if (remedy := next(queue, None))}
         changed = None
         for turn in range(_MOST_WHOLE_BUILDS if chosen else 0):
-            attempt = self._on_whole_model(list(chosen.values()))
+            attempt = self._as_widely_as_needed(list(chosen.values()))
             if attempt and (attempt.probe.passed or self._gets_further(attempt.probe)):
                 return attempt
             changed = changed or (attempt if attempt and self._changes_error(attempt.probe) else None)
@@ -128,6 +128,19 @@ class _Search:
             chosen[index] = remedy
         inlined = [remedy for fault in self._faults for remedy in inlining(fault, self._tensors)]
         return self._bisected(chosen) or changed or (self._on_whole_model(inlined) if inlined else None)
+
+    def _as_widely_as_needed(self, winners: list[Remedy]) -> _Attempt | None:
+        """If the model stops with the same error again, try the operator's other nodes before searching for each."""
+        attempt = self._on_whole_model(winners)
+        widened = [remedy.everywhere(self._model.graph) for remedy in winners]
+        if attempt is None or widened == winners or not self._stops_alike(attempt.probe):
+            return attempt
+        wider = self._on_whole_model(widened)
+        return wider if wider and not self._stops_alike(wider.probe) else attempt
+
+    def _stops_alike(self, probe: Probe) -> bool:
+        before, after = self._before.failure if self._before else None, probe.failure
+        return before is not None and after is not None and before.gave_no_output and before.same(after)
 
     def _gets_further(self, probe: Probe) -> bool:
         """Whether it fails in another way or place than this round's model, or only on another sample."""
