@@ -145,6 +145,7 @@ class Comparison:
             for name, envelope in self._envelopes.items():
                 envelope.add(noisy[name], self.stepped)
             self._runs += 1
+            del noisy  # Otherwise it is held throughout the next run.
 
     def _noisy_run(self) -> dict[str, np.ndarray]:
         noise = Noise(self.judge.precision, self._runs, self._spare_small)
