@@ -53,6 +53,16 @@ def test_rows_that_come_and_go_excuse_no_other_row(seed):
         assert ratio(found, y=wrong) > 2
 
 
+def test_a_result_that_is_further_off_than_zeros_proves_nothing():
+    """The envelope holds the right values plus noise several times their size, and so no decoy passes."""
+    text = """g (float[4096] x, float[4096] z) => (float[4096] y) {
+        a = Mul(z, three)  b = Add(z, z)  c = Add(b, z)  nothing = Sub(a, c)  noise = Mul(nothing, gain)
+        y = Add(x, noise) }"""
+    found = comparison(text, {"x": normal(4096), "z": normal(4096, seed=1)}, three=np.float32(3), gain=np.float32(5e5))
+    judged = [found.rate({"y": found.expected["y"] + normal(4096, seed=2, scale=size)})["y"] for size in (0.5, 1.5)]
+    assert [(item.ratio <= 1, item.powerless) for item in judged] == [(True, False), (True, True)]
+
+
 @pytest.mark.parametrize("empty_first", [False, True])
 def test_zeros_after_suppression_are_a_fault(run, empty_first):
     feeds = detections()
@@ -194,7 +204,7 @@ def test_a_judge_that_passes_noise_gives_no_agreement(run):
     text = "g (float[64] x) => (float[64] y) { phase = Mul(x, rate)  y = Sin(phase) }"
     model, inputs = parse(text, rate=np.float32(3e6)), {"x": 2 + normal(64, scale=0.1)}
     report = run(model, inputs, [{"effect": "zero", "nodes": ["phase", "y"], "fused": True}])
-    assert (report.verdict, "zeros or noise would pass too" in report.summary) == ("inconclusive", True)
+    assert (report.verdict, "a plainly wrong result would pass too" in report.summary) == ("inconclusive", True)
     assert run(model, inputs).verdict == "agree"
 
 

@@ -8,7 +8,6 @@ from faults import files, repro_nodes
 from graphs import normal, parse
 
 from bisect_trt import load_report
-from bisect_trt.studies.workaround import checks
 
 BATCHES = {"min_shapes": "image:1x3x16x16", "opt_shapes": "image:2x3x16x16", "max_shapes": "image:4x3x16x16"}
 
@@ -114,15 +113,14 @@ def test_a_rewrite_that_needs_the_given_shapes_says_so(repair):
     assert repair(model, feeds, min_shapes="x:1x1x4x4").workaround.checked is None
 
 
-def test_a_model_that_magnifies_a_rewrites_rounding_says_how_far(repair, monkeypatch):
-    monkeypatch.setattr(checks, "CLOSE", 1e-4)
+def test_a_model_that_magnifies_a_rewrites_rounding_says_how_far(repair):
     model = parse(
         """g (float[1, 1, 32, 32] x) => (float[1, 1, 16, 16] y) {
             small = Resize<antialias = 1, mode = "linear">(x, , s)  phase = Mul(small, fast)  y = Sin(phase)
         }""",
         opset=18,
         s=np.float32([1, 1, 0.5, 0.5]),
-        fast=np.float32(3e4),
+        fast=np.float32(1e8),
     )
     report = repair(model, {"x": normal(1, 1, 32, 32)})
     assert report.workaround.changes[-1].startswith("On the reference, the output 'y' is off the original's by ")

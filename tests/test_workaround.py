@@ -9,6 +9,7 @@ from graphs import chain, normal, parse
 
 from bisect_trt.core.clock import Clock
 from bisect_trt.model.case import Case
+from bisect_trt.model.graph import Graph
 from bisect_trt.model.load import load_model
 from bisect_trt.model.rewrites.convert_opset import to_opset
 from bisect_trt.model.rewrites.fold_constants import fold_constants
@@ -19,6 +20,7 @@ from bisect_trt.model.save import to_model
 from bisect_trt.reference.recording import Recording
 from bisect_trt.reference.walk import Reference
 from bisect_trt.studies.locate import reducer
+from bisect_trt.studies.workaround.local_errors import equal_locally
 from bisect_trt.studies.workaround.tensors import RecordedTensors
 
 WARP = parse(
@@ -129,3 +131,15 @@ def test_an_output_outside_the_repro_is_found_on_the_whole_model(run):
     report = run(chain(12), None, faults, workaround=True)
     assert report.workaround.changes == ["Made the result of 'n2' an extra output, which stops the fusion."]
     assert run(report.directory / "workaround.onnx", None, faults).verdict == "agree"
+
+
+@pytest.mark.parametrize(("third", "equal"), [(1 / 3, True), (0.3334, False)])
+def test_a_rewrite_is_checked_locally_where_the_outputs_are_chaotic(tmp_path, third, equal):
+    def case(first):
+        text = f"g (float[256] x) => (float[256] y) {{ a = {first}  phase = Mul(a, fast)  y = Sin(phase) }}"
+        model = parse(text, three=np.float32(3), third=np.float32(third), fast=np.float32(1e8))
+        return Case(Graph.of_model(model), {"x": normal(256)})
+
+    reference, original, rewritten = Reference("cpu", Clock()), case("Div(x, three)"), case("Mul(x, third)")
+    assert np.abs(reference.outputs(original)["y"].data - reference.outputs(rewritten)["y"].data).max() > 1
+    assert equal_locally(rewritten, Recording(original, reference, tmp_path, 2**30), reference) == equal

@@ -22,6 +22,11 @@ def only_nan(expected: np.ndarray) -> bool:
     return expected.dtype.kind == "f" and bool(np.isnan(expected).any() and not np.isfinite(expected).any())
 
 
+def worse_than_zeros(found: Judgement, expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Such a result is plainly wrong itself, so a judge that passes it is no judge."""
+    return expected.dtype.kind == "f" and expected.shape == actual.shape and 1 < found.error < np.inf
+
+
 def passes_decoy(judge: Callable[[np.ndarray], Judgement], expected: np.ndarray, actual: np.ndarray) -> bool:
     """Whether `judge` accepts zeros, noise of the same scale, or the right values shuffled."""
     like = expected if expected.size else actual

@@ -13,7 +13,7 @@ from ..compare.envelope import Envelope
 from ..compare.judgement import Judgement, Tolerance
 from ..compare.metrics import classify, relative_error
 from ..compare.picks import Uncertain, ranking_error, suppression_error
-from ..compare.power import CLOSE, only_nan, passes_decoy
+from ..compare.power import CLOSE, only_nan, passes_decoy, worse_than_zeros
 from ..core.formats import FP32
 from ..model.case import Case
 from ..model.graph import Graph, Node
@@ -103,7 +103,9 @@ class Comparison:
         expected = self.expected[name]
         tested = found.error > CLOSE and not self.judge.tolerance
         powerless = found.ratio <= 1 and (
-            only_nan(expected) or (tested and passes_decoy(lambda decoy: self._judge(name, decoy), expected, actual))
+            only_nan(expected)
+            or (tested and worse_than_zeros(found, expected, actual))
+            or (tested and passes_decoy(lambda decoy: self._judge(name, decoy), expected, actual))
         )
         return dataclasses.replace(found, powerless=powerless)
 

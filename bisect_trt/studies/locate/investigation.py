@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ...backends.result import NO_OUTPUT
 from ...compare.power import VISIBLE, only_nan
 from ...config.build import held_in_fp32
+from ...core.formats import FP32
 from ...core.results import Blame
 from ...core.text import UNCONFIRMED, counted, error_text, listing, printable, quoted
 from ...model.graph import Node
@@ -296,10 +297,13 @@ class Investigation:
         if steps and not (found.powerless and found.error > VISIBLE):
             self.amplified = True
             return steps
-        how = "zeros or noise would pass too" if found.powerless else "a fault cannot be ruled out"
+        how = "a plainly wrong result would pass too" if found.powerless else "a fault cannot be ruled out"
+        step = (
+            "Try other inputs" if probe.comparison.coarsest is FP32 else "Run again with --no-tf32 and without --fp16"
+        )
         self.doubt = (
             f"The output {quoted(name)} is off by {error_text(found.error)}. This model magnifies rounding so much "
-            f"that {how}. Run again with --no-tf32 and without --fp16, or set the line with --atol and --rtol."
+            f"that {how}. {step}, or set the line with --atol and --rtol."
         )
         return []
 

@@ -22,6 +22,7 @@ from ...probe.comparison import Comparison, Judge, worst
 from ...probe.request import Request
 from ...reference.kernels import CannotRun
 from ...reference.precision import Precision
+from .local_errors import equal_locally
 from .tensors import RecordedTensors
 
 _MOST_NOTES = 4
@@ -99,13 +100,18 @@ class Checks:
             try:
                 if case is self._first and graph.weight_bytes < 2**30:
                     onnx.checker.check_model(to_model(graph))
-                results = judge.compare(self._held(with_graph(case, graph))).expected
+                results = judge.compare(changed := self._held(with_graph(case, graph))).expected
             except (CannotRun, onnx.checker.ValidationError) as error:
                 raise NotEqual(f"the rewritten model does not run for {inputs}.") from error
             reshaped = _like(results, comparison.expected)
             judgements = comparison.rate(reshaped)
-            if worst(judgements) > 1 or any(found.powerless for found in judgements.values()):
+            if worst(judgements) > 1:
                 raise NotEqual(f"it changes the model's results for {inputs}.")
+            powerless = any(found.powerless for found in judgements.values())
+            if powerless and not equal_locally(changed, self._checker.record(self._held(case)), judge.reference):
+                raise NotEqual(
+                    f"it changes some tensors for {inputs}, and the outputs cannot show whether that matters."
+                )
             errors |= {name: max(found.error, errors.get(name, 0)) for name, found in judgements.items()}
             notes += [
                 f"For {inputs}, the output {quoted(name)} now has the shape {shape_text(results[name].shape)} "
