@@ -129,7 +129,7 @@ def draw(subject, seed, number):
     corrupt_output(faulty, next(other for other in faulty.graph.node if other.name == node.name), corruption)
     try:
         outputs = run(faulty, visibility.feeds)
-    except (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException):
+    except (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.NotImplemented, ort_errors.RuntimeException):
         return None
     return Case(name, subject, node.name, corruption) if visibility.shows_in(outputs) else None
 
