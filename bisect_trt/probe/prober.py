@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import math
 import shutil
 import sys
 from collections import OrderedDict
@@ -180,8 +179,8 @@ class Prober:
             },
         }
         worker = pool.worker("background" if self._in_background(request) else "search")
-        build = min(self.timeouts["build"], self._optional_timeout if request.optional else math.inf)
-        worker.submit(job, self.timeouts | {"build": build})
+        sooner = {"build": min(self.timeouts["build"], self._optional_timeout)} if request.optional else {}
+        worker.submit(job, self.timeouts | sooner)
         started = pool.clock.elapsed
         pool.start_script_early()
         self._count(graph, request.engine is None)

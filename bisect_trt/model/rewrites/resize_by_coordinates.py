@@ -27,7 +27,9 @@ def resize_by_coordinates(node: gs.Node, b: Builder) -> gs.Variable | None:
         return None
     result, rank = x, len(x.shape)
     for at, axis in enumerate(item % rank for item in attrs.get("axes", range(rank))):
-        if (x.shape[axis] or -1) == node.outputs[0].shape[axis] if factors is None else factors[at] == 1:
+        same_size = bool(x.shape[axis]) and x.shape[axis] == node.outputs[0].shape[axis]
+        unchanged = same_size if factors is None else factors[at] == 1
+        if unchanged:
             continue
         before = b.size(x, axis)
         if factors is None:

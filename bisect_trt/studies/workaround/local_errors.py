@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...compare.judgement import Tolerance
 from ...model.case import Case
 from ...model.graph import Graph, Node
 from ...model.values import Value, largest
@@ -49,4 +50,4 @@ def _close(right: Value, other: Value) -> bool:
         return False
     if not right.is_float:
         return np.array_equal(right.data, other.data)
-    return np.allclose(other.data, right.data, _ROUNDING, _ROUNDING * min(1, largest(right.data)), equal_nan=True)
+    return Tolerance(_ROUNDING * min(1, largest(right.data)), _ROUNDING).judge(right.data, other.data).ratio <= 1
