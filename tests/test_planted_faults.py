@@ -1,5 +1,7 @@
 """Seeded faults in random branching graphs, through a real worker process with a faulty runtime."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import onnx.utils
@@ -8,8 +10,14 @@ from faults import repro_nodes
 from graphs import chain, normal, parse, random_graph
 from onnx import helper
 
+from bisect_trt.backends.onnxruntime import OrtCpu
 from bisect_trt.backends.pool import Pool
+from bisect_trt.config.build import BuildConfig
+from bisect_trt.core.clock import Clock
+from bisect_trt.model.case import Case
+from bisect_trt.model.graph import Graph
 from bisect_trt.probe import prober
+from bisect_trt.probe.request import Request
 
 SEEDS = range(3)
 INPUTS = {"x": normal(4, 8)}
@@ -102,6 +110,16 @@ def test_a_cut_that_hangs_does_not_hold_up_the_search_for_another_fault(run, mon
     faults = [{"effect": "hang", "nodes": ["n1"], "most_nodes": 4}, {"effect": "crash", "nodes": ["n5"]}]
     report = run(chain(8), None, faults, time_limit=120)
     assert_exact(report, report.findings[0], ["n5"], "crash")
+
+
+def test_a_build_that_was_given_up_early_is_no_answer_to_a_request_that_waits(planted, tmp_path, monkeypatch):
+    monkeypatch.setattr(prober, "_OPTIONAL_TIMEOUT", 1)
+    monkeypatch.setattr(prober, "BUILD_TIMEOUT", 2)
+    python, case = planted({"effect": "hang", "nodes": ["n1"]}), Case(Graph.of_model(random_graph(0, 4)), INPUTS)
+    with contextlib.closing(prober.Prober(Pool(OrtCpu, BuildConfig(), tmp_path, Clock(), str(python), []))) as backend:
+        requests = [Request.of(case, BuildConfig(), cached=True, optional=flag) for flag in (True, True, False, False)]
+        waited = [backend.run(request).message.split()[3] for request in requests]
+    assert (waited, backend.builds) == (["1", "1", "2", "2"], 2)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

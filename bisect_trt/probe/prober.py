@@ -116,11 +116,15 @@ class Prober:
         key = request.digest(feeds) if request.cached and size < _LARGEST_CACHED else None
         if key is None:
             return self._submit(request, feeds).result
-        if key not in self._cache:
-            self._cache[key] = self._submit(request, feeds).result
+        # A build that was given up early is no answer to a request that would wait for it.
+        timeout_key = key + b"optional" if request.optional else key
+        result = self._cache.get(key) or self._cache.get(timeout_key)
+        if result is None:
+            result = self._submit(request, feeds).result
+            self._cache[timeout_key if result.status == "timeout" else key] = result
             if len(self._cache) > _MOST_CACHED:
                 self._cache.popitem(last=False)
-        return self._cache[key]
+        return result
 
     def run_all(self, request: Request) -> Iterator[Result]:
         """A result for each sample in turn. One engine runs all the samples that its profile covers."""
