@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 from reports import HOSTILE, faulty, hostile, large
 
 from bisect_trt.report.page import write_page
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH
 @pytest.fixture
 def browse():
     """Opens a report's page. Any error, dialog, broken policy or request beyond the file fails the test."""
-    with sync_playwright() as driver:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=CHROMIUM).new_page()
         problems = []
         for event in ("pageerror", "console", "dialog"):

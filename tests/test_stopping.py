@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 from graphs import chain, normal, parse
 
 from bisect_trt import InputError, Options, SetupError, bisect, load_report
 from bisect_trt.task import InterruptibleClock
 
+psutil = pytest.importorskip("psutil")
 CPU = ("--backend", "ort:cpu")
 
 
