@@ -65,6 +65,25 @@ def test_one_node(run, seed, effect, kind):
     assert not finding.hidden_by_marking
 
 
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ({"effect": "shift", "fused": True}, "mismatch"),
+        ({"effect": "build_error", "message": "Assertion engine failed."}, "build_error"),
+        ({"effect": "build_error", "message": "No implementation for node product + act."}, "build_error"),
+    ],
+)
+def test_a_fused_activation_is_not_the_cause(run, fault, kind):
+    model = parse(
+        "g (float[4, 8] x) => (float[4, 8] y) { product = MatMul(x, w)  act = Relu(product)  y = Cos(act) }",
+        w=normal(8, 8),
+    )
+    report = run(model, INPUTS, [{"nodes": ["product", "act"], **fault}])
+    (finding,) = report.findings
+    assert_exact(report, finding, ["product", "act"], kind)
+    assert finding.cause.name == "product"
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_pair_that_marking_hides(run, seed):
     model = random_graph(seed)

@@ -35,6 +35,8 @@ STEPS = (
 )
 # They run on tensor cores, where TF32 rounds their operands.
 PRODUCTS = _names("Attention Conv ConvTranspose DeformConv Einsum Gemm GRU LSTM MatMul MultiHeadAttention RNN STFT")
+# A builder fuses them into the kernel of the node before them.
+ACTIVATIONS = _names("Clip Elu Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu Selu Sigmoid Softplus Tanh")
 # Their error grows with the number of terms summed.
 SUMS = PRODUCTS | _names(
     "AveragePool CumSum GlobalAveragePool GlobalLpPool LpPool ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "

@@ -9,6 +9,7 @@ from functools import partial
 
 from ...core.results import NodeRef
 from ...model.graph import Node
+from ...model.operators import ACTIVATIONS
 from ...probe.checker import Checker, Probe
 from ...probe.cutter import Cutter
 from ..explain import misreading
@@ -175,7 +176,7 @@ class Locator:
     def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> None:
         probe, members = fault.probe, fault.members
         if fault.failure.gave_no_output:
-            fault.cause = fault.failure.rejected or (_named(probe, members) or members)[-1]
+            fault.cause = fault.failure.rejected or _last_kernel(_named(probe, members) or members)
             if len(members) > 1:
                 # A parser knows no sizes in a dynamic graph, but does in the same nodes with static shapes.
                 static = (
@@ -196,9 +197,8 @@ class Locator:
         group = members if len(members) > 1 and blame == "backend" else []
         misread = [node for node in group[:_MOST_MISREAD] if misreading(node, probe, self.checker.judge)]
         pointed = misread or [node for node in members if node in suspects]
-        fault.cause = (
-            offender if offender in members else (pointed or compute_nodes(last) or members)[-1 if not pointed else 0]
-        )
+        chosen = pointed[0] if pointed else _last_kernel(compute_nodes(last) or members)
+        fault.cause = offender if offender in members else chosen
         if blame != "backend" and last and last[-1] is not fault.cause:
             fault.symptom = last[-1]
 
@@ -250,6 +250,11 @@ class Locator:
                 misses = 0 if known[key] else misses + 1
             if known[key]:
                 yield place
+
+
+def _last_kernel(nodes: list[Node]) -> Node:
+    """The last node, not counting activations. They only select a fused kernel of the operator before them."""
+    return ([node for node in nodes if node.op_type not in ACTIVATIONS] or nodes)[-1]
 
 
 def _match_symptom(fault: Fault, cutter: Cutter, whole: Probe) -> None:
