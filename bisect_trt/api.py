@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from .core.errors import InputError, machine_errors
 from .core.results import Report
+from .core.signals import stop_handler
 from .core.text import quoted
 from .options import BISECT_ONLY, Options, PathLike, check_options, with_pasted
 from .report.folder import claim_folder, release_folder
@@ -77,7 +78,7 @@ def bisect_with(
         observed=_plain_sources(options.observed) or None,
         expected=_plain_sources(options.expected) or None,
     )
-    with machine_errors(Path(output or ".")):
+    with stop_handler(), machine_errors(Path(output or ".")):
         directory, made = claim_folder(None if output is None else Path(output))
         try:
             with scratch_folder() as scratch:

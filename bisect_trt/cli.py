@@ -18,12 +18,13 @@ from .config.build import FLAGS
 from .config.command import our_spelling, read_command
 from .core.errors import BisectError, InputError, SetupError, machine_errors
 from .core.results import Report
+from .core.signals import STOP_SIGNALS, stop_handler
 from .core.text import printable
 from .core.version import VERSION
 from .options import BISECT_ONLY, Options
 from .report.folder import DEFAULT_NAME, load_report, report_json
 from .report.terminal import make_console, print_report, progress_line
-from .supervisor import STOP_SIGNALS, supervise
+from .supervisor import supervise
 from .task import Command
 
 _DESCRIPTION = """Find the first node that TensorRT gets wrong in an ONNX model, say why,
@@ -73,10 +74,12 @@ def program() -> int:
     for number in STOP_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice to ignore one stands.
             signal.signal(number, signal.default_int_handler)
-    try:
-        status = main(sys.argv[1:], _bisect_then_ignore_ctrl_c)
-    except SystemExit as stop:  # From argparse.
-        status = int(stop.code or 0)
+    # A signal that comes while Python exits must not replace the verdict's status.
+    with stop_handler(afterwards=signal.SIG_IGN):
+        try:
+            status = main(sys.argv[1:])
+        except SystemExit as stop:  # From argparse.
+            status = int(stop.code or 0)
     if output.error is None:
         return status
     cause = "the pipe was closed" if isinstance(output.error, BrokenPipeError) else output.error.strerror
@@ -84,14 +87,6 @@ def program() -> int:
 
 
 _supervised = partial(bisect_with, supervise)
-
-
-def _bisect_then_ignore_ctrl_c(*arguments: Any) -> Report:
-    """Only printing is left afterwards, and a late Ctrl-C must not replace the verdict's exit status."""
-    try:
-        return _supervised(*arguments)
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def main(arguments: Sequence[str], search: Callable[..., Report] = _supervised) -> int:

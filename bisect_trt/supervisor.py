@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import os
 import pickle
 import shutil
@@ -18,21 +17,18 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from .core.errors import BisectError, SetupError, machine_errors
 from .core.results import Report
+from .core.signals import PATIENCE_SECONDS, STOP_SIGNALS, stop_handler
 from .reference import current_node
 from .report.folder import release_folder
 from .task import Progress, Task
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-
-_PATIENCE_SECONDS = 10
-_STOPPING = f"Saving what was found. If this takes over {_PATIENCE_SECONDS} s, Ctrl-C abandons it"
+_STOPPING = f"Saving what was found. If this takes over {PATIENCE_SECONDS} s, Ctrl-C abandons it"
 _LAUNCH = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # Start-up hooks may print, so the messages begin after this line.
 _GREETING = b"\x1ebisect-trt\n"
@@ -55,17 +51,12 @@ def supervise(task: Task, progress: Progress) -> Report:
     )
     assert child.stdin is not None and child.stdout is not None
     commands, replies = child.stdin, child.stdout
-    loading, interrupted_at = True, math.inf
 
-    def interrupt(*_: object) -> None:
-        nonlocal interrupted_at
-        if loading or time.monotonic() - interrupted_at > _PATIENCE_SECONDS:
-            raise KeyboardInterrupt  # Nothing has been found yet, or the child is stuck.
-        interrupted_at = min(interrupted_at, time.monotonic())
-        with contextlib.suppress(OSError):
+    def ask_to_stop() -> None:
+        with contextlib.suppress(OSError, ValueError):  # Once the child is done, there is nothing left to stop.
             os.write(commands.fileno(), b"!")
 
-    with _instead_of_keyboard_interrupt(interrupt):
+    with stop_handler() as stop:
         try:
             with contextlib.suppress(BrokenPipeError):
                 pickle.dump(task, commands, pickle.HIGHEST_PROTOCOL)
@@ -82,16 +73,19 @@ def supervise(task: Task, progress: Progress) -> Report:
                 if isinstance(message, BaseException):
                     raise message
                 phase, builds = message
-                loading &= phase.startswith("Loading")
+                if not phase.startswith("Loading"):  # Until then there is nothing to save.
+                    stop.on_stop = ask_to_stop
                 try:
-                    progress(phase if interrupted_at == math.inf else _STOPPING, builds)
+                    progress(_STOPPING if stop.stopping else phase, builds)
                 except KeyboardInterrupt:
-                    interrupt()
+                    if stop.on_stop is None or stop.overdue:
+                        raise
+                    stop()
         finally:
             child.kill()
             child.wait()
             replies.close()
-            _remove_scratch(task)  # Here, where a repeated Ctrl-C cannot cut it short.
+            _remove_scratch(task)
             with contextlib.suppress(OSError):
                 commands.close()
 
@@ -146,20 +140,6 @@ def _watch_parent(task: Task) -> None:
 def _remove_scratch(task: Task) -> None:
     for _ in range(3):  # A worker that is about to die may still be adding files.
         shutil.rmtree(task.scratch, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _instead_of_keyboard_interrupt(handler: Callable[..., None]) -> Iterator[None]:
-    """Handle the signals that would raise KeyboardInterrupt in this thread. The caller's own handlers stand."""
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = [number for number in STOP_SIGNALS if in_main and signal.getsignal(number) is signal.default_int_handler]
-    try:
-        for number in numbers:
-            signal.signal(number, handler)
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.default_int_handler)
 
 
 def _crash_message(status: int, node: str | None) -> str:

@@ -14,6 +14,7 @@ import pytest
 from graphs import chain, normal, parse
 
 from bisect_trt import InputError, Options, SetupError, bisect, load_report
+from bisect_trt.core import signals
 from bisect_trt.task import InterruptibleClock
 
 psutil = pytest.importorskip("psutil")
@@ -123,6 +124,41 @@ def run_command(saved, tmp_path, model, preamble=""):
     script = f"import os, sys\n{preamble}\nfrom bisect_trt.cli import program\nsys.exit(program())"
     words = [sys.executable, "-c", script, saved(model), *CPU, "-o", tmp_path / "out"]
     return subprocess.run(list(map(str, words)), capture_output=True, text=True)
+
+
+SIGNAL_AT_EVERY_CALL = """
+import glob, signal, bisect_trt.cli
+seen = []
+def send(*_):
+    if seen or glob.glob({pattern!r}):
+        seen[:] = [True]
+        signal.raise_signal({number})
+sys.settrace(lambda *_: sys.setprofile(send))  # Python drops a profiler that raises.
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize(("since", "status"), [("scratch/*/current-node", 3), ("out/report.json", 0)])
+def test_repeated_signals_spoil_no_cleanup_and_no_verdict(doomed, saved, tmp_path, number, since, status):
+    doomed("pass")
+    preamble = SIGNAL_AT_EVERY_CALL.format(pattern=str(tmp_path / since), number=int(number))
+    done = run_command(saved, tmp_path, chain(3), preamble)
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+    assert not list((tmp_path / "scratch").iterdir())
+    assert done.stdout.startswith("AGREE") == (tmp_path / "out").exists() == (status == 0)
+    assert not list(tmp_path.glob("out/.*"))
+
+
+def test_a_stuck_run_can_be_abandoned_and_the_handler_is_put_back(monkeypatch):
+    asked, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    with signals.stop_handler() as stop:
+        stop.on_stop = lambda: asked.append(True)
+        for _ in range(3):
+            signal.raise_signal(signal.SIGINT)
+        monkeypatch.setattr(signals, "PATIENCE_SECONDS", -1)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    assert (asked, signal.signal(signal.SIGINT, before)) == ([True], signal.default_int_handler)
 
 
 ABORT_IN_SESSION = """
