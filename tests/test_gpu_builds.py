@@ -130,6 +130,20 @@ def test_pasted_flags_reach_the_engine(plugin, tmp_path):
         assert cache.read_bytes() == b"notes " * 100
 
 
+def test_two_runs_and_their_workers_share_a_timing_cache(saved, tmp_path):
+    """The normalisation goes to Myelin, whose timings TensorRT 8.6 is reported not to read back."""
+    pytest.importorskip("tensorrt")
+    text = """g (float[1, 16, 16, 16] x) => (float[1, 16, 14, 14] y) {
+        c = Conv(x, w)  n = LayerNormalization(c, scale)  y = MatMul(n, v) }"""
+    model = saved(parse(text, w=normal(16, 16, 3, 3), scale=normal(14), v=normal(14, 14)))
+    options = Options(backend="tensorrt", tf32=False, timing_cache=tmp_path / "timing.cache")
+    for name in ("first", "second"):
+        report = bisect(model, {"x": normal(1, 16, 16, 16)}, tmp_path / name, options)
+        assert report.verdict == "agree", report.summary
+        assert options.timing_cache.exists() or any("timing cache" in warning for warning in report.warnings)
+        print(name, report.warnings)
+
+
 def test_a_fault_in_a_plugin_that_exports_its_creator(plugin, saved, tmp_path):
     options = Options(backend="tensorrt", plugins=[plugin("-DEXPORTED")], tactic_sources=NO_LIBRARIES)
     report = bisect(saved(parse(DET)), DET_DATA, tmp_path / "report", options)

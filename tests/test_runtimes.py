@@ -109,6 +109,10 @@ def test_a_timing_cache_is_saved_and_read_and_no_other_file_is_replaced(run, rtx
     assert [(run(chain(3), None, **options).verdict, cache.stat().st_size > 0) for _ in range(2)] == [
         ("agree", True)
     ] * 2
+    cache.write_bytes(cut_short := cache.read_bytes()[:40])
+    report = run(chain(3), None, **options)
+    assert (report.verdict, cache.read_bytes()) == ("agree", cut_short)
+    assert report.warnings[0].startswith("The timing cache 'timing.cache' was not used.")
     cache.write_bytes(b"notes " * 100)
     with pytest.raises(InputError, match="no timing cache"):
         run(chain(3), None, **options)

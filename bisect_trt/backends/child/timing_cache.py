@@ -2,69 +2,115 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from .wire import Failed
 
+_MAGIC_BYTES = 4
+
 
 class TimingCache:
-    """The user's file is read before each build and, if it is `writable`, brought up to date after it.
+    """The timings of one process.
 
     Polygraphy attaches a cache to each config, and on TensorRT 8.6 one that is attached after that stays empty. So the
-    timings go in through Polygraphy, from a copy, since it leaves a lock file beside what it reads.
+    timings go in through Polygraphy, from a file of our own, since it leaves a lock file beside what it reads.
     """
 
-    def __init__(self, path: str | None, writable: bool) -> None:
-        self._path = Path(path) if path else None
-        self._writable = writable
+    def __init__(self) -> None:
         self._copy = Path(tempfile.mkdtemp()) / "timing.cache"
         self._copy.touch()
+
+    def file(self) -> str:
+        """For Polygraphy's `load_timing_cache`."""
+        return str(self._copy)
+
+    def update(self, config: Any) -> None:
+        self._copy.write_bytes(_serialized(config.get_timing_cache()))
+
+
+class SharedTimingCache(TimingCache):
+    """The user's file is read before each build and, if it is `writable`, brought up to date after it.
+
+    TensorRT declines the cache of another version or GPU, and 8.6 declines some of its own. That only costs time, so
+    it is a warning. Such a file is never replaced, and timings that TensorRT would decline are never saved.
+    """
+
+    def __init__(self, path: str, writable: bool, builder: Any, logger: Any) -> None:
+        super().__init__()
+        self._path = Path(path)
+        self._writable = writable
+        self._builder = builder
+        self._logger = logger
         self._seen = b""
 
-    def file(self, builder: Any) -> str:
-        """For Polygraphy's `load_timing_cache`."""
-        if self._path:
-            config = builder.create_builder_config()
-            cache = config.create_timing_cache(self._copy.read_bytes())
-            if self._merge(config, cache, self._path):
-                self._copy.write_bytes(_serialized(cache))
-        return str(self._copy)
+    def file(self) -> str:
+        if (content := self._saved_by_others()) and self._load(content, "was not used") is not None:
+            self._copy.write_bytes(content)
+            self._seen = content
+        return super().file()
 
     def update(self, config: Any) -> None:
         """The lock keeps each writer's timings, and the rename keeps the file whole for readers and through a crash."""
         from polygraphy.util import LockFile
 
         cache = config.get_timing_cache()
-        if self._path and self._writable:
-            with LockFile(str(self._path)):
-                self._merge(config, cache, self._path)
-                content = _serialized(cache)
-                if content != self._seen:
-                    partial = self._path.with_name(f"{self._path.name}.partial")
-                    partial.write_bytes(content)
-                    partial.replace(self._path)
-                    self._seen = content
-        self._copy.write_bytes(_serialized(cache))
+        with LockFile(str(self._path)) if self._writable else contextlib.nullcontext():
+            replaceable = self._writable and self._merge_into(cache)
+            content = _serialized(cache)
+            if self._load(content, "did not get the new timings") is None:
+                return
+            self._copy.write_bytes(content)
+            if replaceable and content != self._seen:
+                partial = self._path.with_name(f"{self._path.name}.partial")
+                partial.write_bytes(content)
+                partial.replace(self._path)
+                self._seen = content
 
-    def _merge(self, config: Any, cache: Any, path: Path) -> bool:
-        """Take in what others have saved. A file that TensorRT refuses may be anything, so it is never replaced."""
-        content = path.read_bytes() if path.exists() else b""
-        if content in (b"", self._seen):
+    def _saved_by_others(self) -> bytes:
+        content = self._path.read_bytes() if self._path.exists() else b""
+        return b"" if content == self._seen else content
+
+    def _merge_into(self, cache: Any) -> bool:
+        """Whether `cache` now has all that the file has."""
+        if not (content := self._saved_by_others()):
+            return True
+        saved = self._load(content, "was not used")
+        if saved is None:
             return False
-        saved = config.create_timing_cache(content)
-        # Some versions answer a file that they cannot read with an empty cache, and no error.
-        unread = saved is None or _serialized(saved) == _serialized(config.create_timing_cache(b"")) != content
-        merged = not unread and bool(cache.combine(saved, False))
-        if not merged and self._writable:
+        with self._logger.set_aside() as reasons:
+            merged = bool(cache.combine(saved, False))
+        if merged:
+            self._seen = content
+        else:
+            self._warn("did not get the new timings", reasons)
+        return merged
+
+    def _load(self, content: bytes, otherwise: str) -> Any:
+        """The cache, or None if TensorRT would not build with it."""
+        config = self._builder.create_builder_config()
+        with self._logger.set_aside() as reasons:
+            empty = _serialized(config.create_timing_cache(b""))
+            saved = config.create_timing_cache(content)
+            # Some versions answer what they cannot read with an empty cache.
+            read = saved is not None and (content == empty or _serialized(saved) != empty)
+            if read and config.set_timing_cache(saved, False):
+                return saved
+        if self._writable and not content.startswith(empty[:_MAGIC_BYTES]):
             raise Failed(
                 "timing_cache",
-                f"{str(path)!r} is no timing cache of this TensorRT and GPU, and was left as it is. "
+                f"{str(self._path)!r} is no timing cache of this TensorRT, and was left as it is. "
                 "Give --timing-cache another file.",
             )
-        self._seen = content
-        return merged
+        self._warn(otherwise, reasons)
+        return None
+
+    def _warn(self, what: str, reasons: list[str]) -> None:
+        """First, since the terminal shows only the first few warnings."""
+        reason = reasons[0] if reasons else "It gave no reason."
+        self._logger.warnings.insert(0, f"The timing cache {self._path.name!r} {what}. TensorRT: {reason}")
 
 
 def _serialized(cache: Any) -> bytes:

@@ -23,7 +23,7 @@ import numpy as np
 
 from . import trt_setup
 from .machine import expose_cuda_runtime
-from .timing_cache import TimingCache
+from .timing_cache import SharedTimingCache, TimingCache
 from .wire import RAW_TYPES, Failed, Tensor
 
 _TYPE_NAMES = {
@@ -173,7 +173,7 @@ class TrtRunner:
         shape_inputs = {index: tensor.name for index, tensor in inputs if tensor.is_shape_tensor}
         stage("build", shape_inputs=list(shape_inputs))
         timings = self._timing_cache(job)
-        config = self._config(job, network, timings.file(self.builder) if timings else None)
+        config = self._config(job, network, timings.file() if timings else None)
         self._add_profile(config, network, job["profile"], feeds)
         plan = self.builder.build_serialized_network(network, config)
         if plan is None and job["cached"] and "cache" in self._errors("").lower():
@@ -222,7 +222,9 @@ class TrtRunner:
         if path is None and not (job["cached"] and self.module == "tensorrt"):
             return None
         if path not in self.timing_caches:
-            self.timing_caches[path] = TimingCache(path, job["saves_timings"])
+            self.timing_caches[path] = (
+                SharedTimingCache(path, job["saves_timings"], self.builder, self.logger) if path else TimingCache()
+            )
         return self.timing_caches[path]
 
     def _resolved(self, value: Any) -> Any:
@@ -378,5 +380,15 @@ def _make_logger(trt: Any) -> Any:
                 return
             with contextlib.suppress(OSError, UnicodeError):
                 print(f"[{'FEW'[rank]}] {message}", file=sys.stderr, flush=True)
+
+        @contextlib.contextmanager
+        def set_aside(self) -> Iterator[list[str]]:
+            """Collect messages apart, so that they become no part of a build's failure."""
+            kept = self.errors, self.warnings
+            self.errors = self.warnings = []
+            try:
+                yield self.errors
+            finally:
+                self.errors, self.warnings = kept
 
     return Logger()

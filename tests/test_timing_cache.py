@@ -1,0 +1,136 @@
+"""Processes that share the file of --timing-cache.
+
+No TensorRT times kernels without a GPU, so a stand-in follows the documented API and declines what TensorRT is known
+to. test_gpu_builds.py has the real thing.
+"""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from bisect_trt.backends.child.timing_cache import SharedTimingCache
+from bisect_trt.backends.child.trt_runner import _make_logger
+from bisect_trt.backends.child.wire import Failed
+
+
+def content(*layers, gpu="H100"):
+    return b"ptrt" + json.dumps([gpu, sorted(layers)]).encode()
+
+
+class Cache:
+    def __init__(self, gpu, layers, combines):
+        self.gpu, self.layers, self.combines = gpu, set(layers), combines
+
+    def serialize(self):
+        return content(*self.layers, gpu=self.gpu)
+
+    def combine(self, other, ignore_mismatch):
+        self.layers |= other.layers if self.combines else set()
+        return self.combines
+
+
+class Process:
+    """A worker, its builder and that builder's configs. A cache that holds the layer "myelin" cannot be read."""
+
+    def __init__(self, path, writable=True, combines=True, answers_empty=False):
+        self.logger = _make_logger(SimpleNamespace(ILogger=type("ILogger", (), {"ERROR": 1, "WARNING": 2})))
+        self.combines, self.answers_empty = combines, answers_empty
+        self.timings = SharedTimingCache(str(path), writable, self, self.logger)
+
+    def create_builder_config(self):
+        return self
+
+    def create_timing_cache(self, data):
+        if data and (b"myelin" in data or not data.startswith(b"ptrt[")):
+            self.logger.log(1, "The timing cache will not be used!")
+            return self.create_timing_cache(b"") if self.answers_empty else None
+        return Cache(*(json.loads(data[4:]) if data else ("H100", [])), self.combines)
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        return cache.gpu == "H100"
+
+    def start(self):
+        """Returns the layers that need no timing."""
+        self.cache = self.create_timing_cache(Path(self.timings.file()).read_bytes())
+        assert self.set_timing_cache(self.cache, False)
+        return set(self.cache.layers)
+
+    def finish(self, *layers):
+        self.cache.layers |= set(layers)
+        self.timings.update(SimpleNamespace(get_timing_cache=lambda: self.cache))
+        assert self.logger.errors == []
+
+    def build(self, *layers):
+        known = self.start()
+        self.finish(*layers)
+        return known
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / "timing.cache"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_builds_that_overlap_keep_all_their_timings(path, seed):
+    choose, processes = random.Random(seed).choice, [Process(path) for _ in range(3)]
+    building, timed = set(), set()
+    for step in range(30):
+        process = choose(processes)
+        if process in building:
+            timed.add(f"layer {step}")
+            process.finish(f"layer {step}")
+            assert path.read_bytes() == content(*timed)
+        else:
+            assert process.start() == timed
+        building ^= {process}
+    assert not any(process.logger.warnings for process in processes)
+
+
+@pytest.mark.parametrize("answers_empty", [False, True])
+@pytest.mark.parametrize("declined", [content("myelin"), content("conv", gpu="T4"), b"ptrt and an engine"])
+def test_a_file_that_tensorrt_declines_is_kept_and_the_builds_go_on(path, declined, answers_empty):
+    path.write_bytes(declined)
+    process = Process(path, answers_empty=answers_empty)
+    assert [process.build("gemm"), process.build("pool")] == [set(), {"gemm"}]
+    assert path.read_bytes() == declined
+    assert process.logger.warnings[0].startswith("The timing cache 'timing.cache' was not used. TensorRT: ")
+
+
+def test_timings_that_tensorrt_would_decline_do_not_spoil_a_good_file(path):
+    process = Process(path)
+    assert [process.build("conv"), process.build("myelin"), process.build("gemm")] == [set(), {"conv"}, {"conv"}]
+    assert Process(path).start() == {"conv", "gemm"}
+    assert process.logger.warnings == [
+        "The timing cache 'timing.cache' did not get the new timings. TensorRT: The timing cache will not be used!"
+    ]
+
+
+def test_a_merge_that_fails_keeps_the_other_writers_timings(path):
+    first, second = Process(path, combines=False), Process(path, combines=False)
+    first.start()
+    second.build("conv")
+    first.finish("gemm")
+    assert (path.read_bytes(), "did not get the new timings" in first.logger.warnings[0]) == (content("conv"), True)
+    assert first.build("pool") == {"conv"}
+    assert path.read_bytes() == content("conv", "pool")
+
+
+@pytest.mark.parametrize(("saved", "known"), [(content("conv"), {"conv"}), (b"notes", set())])
+def test_a_pasted_lines_file_is_only_read(path, saved, known):
+    path.write_bytes(saved)
+    process = Process(path, writable=False)
+    assert [process.build("gemm"), process.build()] == [known, known | {"gemm"}]
+    assert (path.read_bytes(), list(path.parent.glob("timing.cache.*"))) == (saved, [])
+
+
+def test_another_kind_of_file_is_refused_before_the_build(path):
+    path.write_bytes(b"notes")
+    with pytest.raises(Failed, match="no timing cache"):
+        Process(path).start()
+    assert path.read_bytes() == b"notes"
