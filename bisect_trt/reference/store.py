@@ -20,10 +20,14 @@ class Store(Mapping[str, Value]):
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, np.dtype] = {}
         self._folder = folder
-        self._room = budget
+        self._budget = self._room = budget
         self._held: dict[str, Value] = {}
         self._spilled: dict[str, tuple[int, np.dtype]] = {}
         self._file: IO[bytes] | None = None
+
+    def another(self, share: float) -> Store:
+        """An empty store in the same folder, with this share of the budget."""
+        return Store(self._folder, int(self._budget * share))
 
     def put(self, name: str, value: Value) -> None:
         self.dtypes[name] = value.dtype

@@ -16,11 +16,13 @@ from ...probe.comparison import Comparison, worst
 from ...reference.kernels import CannotRun
 from ...reference.ranges import Narrowing, leaves_range
 from ...reference.recording import Recording
+from ...reference.store import Store
 from ...reference.walk import Hook
 from .scan import Scan
 
 # An effect counts once it is a few times what ordinary rounding gives, which is a tenth of the envelope.
 _NOTICEABLE = 0.3
+_MOST_PREDICTIONS = 8
 
 Outputs = dict[str, np.ndarray]
 
@@ -98,24 +100,31 @@ class Effects:
         self._graph = recording.graph
         self.comparison = comparison
         self._judge = comparison.judge
-        self._predictions: dict[tuple[Hypothesis, ...], Outputs | None] = {}
+        self._predictions: dict[tuple[Hypothesis, ...], Store | None] = {}
 
     def predict(self, *hypotheses: Hypothesis) -> Outputs | None:
         """The outputs if these nodes went wrong, or None if the model would not run at all."""
         if not hypotheses:
             return self.comparison.expected
         if hypotheses not in self._predictions:
-            if len(self._predictions) > 8:
+            if len(self._predictions) > _MOST_PREDICTIONS:
                 self._predictions.clear()
-            nodes = self._graph.descendants(node for hypothesis in hypotheses for node in hypothesis.nodes)
-            hook = _Together([hypothesis.hook for hypothesis in hypotheses])
-            names = list(self.comparison.expected)
-            try:
-                values = self._judge.reference.evaluate(self._graph, nodes, self.recording.lookup, names, hook)
-                self._predictions[hypotheses] = {name: value.data for name, value in values.items()}
-            except CannotRun:
-                self._predictions[hypotheses] = None
-        return self._predictions[hypotheses]
+            self._predictions[hypotheses] = self._rerun(hypotheses)
+        values = self._predictions[hypotheses]
+        return None if values is None else {name: value.data for name, value in values.items()}
+
+    def _rerun(self, hypotheses: Sequence[Hypothesis]) -> Store | None:
+        nodes = self._graph.descendants(node for hypothesis in hypotheses for node in hypothesis.nodes)
+        hook = _Together([hypothesis.hook for hypothesis in hypotheses])
+        names = list(self.comparison.expected)
+        try:
+            values = self._judge.reference.evaluate(self._graph, nodes, self.recording.lookup, names, hook)
+        except CannotRun:
+            return None
+        store = self.recording.values.another(1 / _MOST_PREDICTIONS)
+        for name, value in values.items():
+            store.put(name, value)
+        return store
 
     def strength(self, hypothesis: Hypothesis) -> float:
         """How far outside the envelope the outputs would be."""
@@ -174,7 +183,7 @@ class Effects:
                 got = widen(actual[name])
                 if got.shape != predicted[name].shape:
                     return False
-                same = not distance({name: predicted[name]}, actual)
+                same = not distance({name: predicted[name]}, {name: got})
                 if not same and (got.shape != expected.shape or expected.dtype.kind != "f"):
                     return False
                 residual[name] = expected if same else _residual(got, predicted[name], expected)

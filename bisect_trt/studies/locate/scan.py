@@ -157,9 +157,9 @@ class Scan:
         checker, wanted = self._checker, set(marked)
         inside = {name for node in nodes for name in node.outputs}
         case = self._cutter.cut(self._graph.ancestors(marked, lambda name: name not in inside), marked, self._dynamic)
-        for name, recorded in case.feeds.items():
+        for name in case.feeds:
             # Errors carry on from slice to slice, unless they would leave nothing to check.
-            if name in self.marked and _usable(self.marked[name].data, recorded):
+            if name in self.marked and _usable(self.marked[name].data, case.feeds[name]):
                 case.feeds[name] = self.marked[name].narrow()
         # A builder's lowest level is much quicker, and with every tensor marked there is little left to optimise.
         config = dataclasses.replace(checker.config, opt_level=0) if checker.runtime.has_builder else checker.config
