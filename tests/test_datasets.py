@@ -66,6 +66,11 @@ def test_each_sample_has_a_verdict_and_the_smallest_failing_one_is_searched(run)
     assert report.notices[0] == "Sample 5 of 8 is the smallest that fails clearly; 4 agree, 4 fail."
 
 
+def test_one_sample_of_a_kind_is_counted_in_the_singular(run):
+    report = run(parse(TEXT), lengths(8)[:2], [SHIFT | {"sizes": [1, 4, 9]}])
+    assert report.notices[0].endswith("; 1 agrees, 1 fails.")
+
+
 def test_samples_of_a_random_model_share_their_engines(run):
     model = parse(TEXT.replace("y = Neg(b)", "r = RandomNormalLike(x)  y = Add(b, r)"))
     few, many = (run(model, lengths(count)) for count in (3, 30))

@@ -48,6 +48,14 @@ def test_a_refusal_is_explained_and_repaired(repair, case, category, change):
     assert load_report(report.directory).workaround == report.workaround
 
 
+def test_a_rewrite_that_spreads_names_the_other_nodes_that_it_replaces(repair):
+    text = """g (float[4, 4] x) => (float[4, 4] y) { q = QuantizeLinear(x, step, zero)
+        p = QLinearMatMul(q, step, zero, q, step, zero, step, zero)  y = DequantizeLinear(p, step, zero) }"""
+    report = repair(parse(text, step=np.float32(0.03), zero=np.uint8(100)), {"x": normal(4, 4)})
+    (change,) = report.workaround.changes
+    assert all(f"'{name}'" in change for name in "qpy"), change
+
+
 def test_an_if_that_takes_both_branches_says_where_it_differs(repair):
     report = repair(*files("if_squeeze_batch"), **BATCHES)
     (finding,) = report.findings

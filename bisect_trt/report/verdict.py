@@ -50,8 +50,12 @@ def conclude(
 
 def sample_notice(samples: Samples, index: int) -> list[str]:
     """Which of several samples the report is about, and how the others did."""
-    counts = {"agree": "agree", "fault": "fail", "inconclusive": "are undecided"}
-    tally = ", ".join(f"{samples.count(key):,} {words}" for key, words in counts.items() if samples.count(key))
+    verbs = {
+        "agree": ("agrees", "agree"),
+        "fault": ("fails", "fail"),
+        "inconclusive": ("is undecided", "are undecided"),
+    }
+    tally = ", ".join(f"{count:,} {forms[count > 1]}" for key, forms in verbs.items() if (count := samples.count(key)))
     role = {
         "fault": "the smallest that fails clearly",
         "inconclusive": "the one that this verdict is about",

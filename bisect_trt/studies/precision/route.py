@@ -43,7 +43,7 @@ class PrecisionRoute:
         if budget is None and repairs.error_in_range is not None:
             # The user asked for no more than a cure of the lost range.
             least = repairs.simulation.budget.limits["l2"]
-            repairs.simulation.budget = Budget({"l2": max(least, 2 * repairs.error_in_range)})
+            repairs.simulation.budget = Budget({"l2": max(least, float(f"{2 * repairs.error_in_range:.2g}"))})
         if checker.prober.overlaps and repairs.error_in_range is not None:
             checker.progress("Choosing what to keep in higher precision")
             repairs.propose(Margin())  # TensorRT is still loading, and the next line waits for it.

@@ -97,11 +97,15 @@ class Remedy:
         return self.rewrite(graph, nodes, tensors if self.assumes_shapes else tensors.proven)
 
     def describe(self, before: Graph, after: Graph) -> str:
-        """Name the nodes that the rewrite replaced, which may be fewer than it was given."""
-        nodes = [node for node in before.nodes if node.position[0] in self.nodes]
-        nodes = compute_nodes([node for node in nodes if node not in after.index] or nodes)
-        text = self.description.replace("{}", listing(node.name for node in nodes), 1)
-        return f"{text} {_ASSUMED_SHAPES}" if self.assumes_shapes else text
+        """Name the nodes that the rewrite replaced, which may be fewer than it was given, or more."""
+        given = [node for node in before.nodes if node.position[0] in self.nodes]
+        named = compute_nodes([node for node in given if node not in after.index] or given)
+        sentences = [self.description.replace("{}", listing(node.name for node in named), 1)]
+        left = {(node.name, node.op_type) for node in (*after.nodes, *given)}
+        others = [node for node in before.nodes if (node.name, node.op_type) not in left and node.op_type != "Constant"]
+        if given and others:
+            sentences.append(f"It also replaces or removes {listing((node.name for node in others), most=4)}.")
+        return " ".join(sentences + [_ASSUMED_SHAPES] * self.assumes_shapes)
 
 
 def remedies(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
