@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ..core.formats import FP32
 from ..model.case import Case
 from ..model.graph import Graph, Node
 from ..model.values import Value, widen
+from ..reference.bias import bias_steps
 from ..reference.kernels import CannotRun
 from ..reference.noise import Noise, is_exact
 from ..reference.precision import Precision
@@ -149,8 +151,12 @@ class Comparison:
             self._runs += 1
             del noisy  # Otherwise it is held throughout the next run.
 
+    @cached_property
+    def _bias_steps(self) -> dict[Node, np.ndarray]:
+        return bias_steps(self.judge.reference, *self._walk[:2])
+
     def _noisy_run(self) -> dict[str, np.ndarray]:
-        noise = Noise(self.judge.precision, self._runs, self._spare_small)
+        noise = Noise(self.judge.precision, self._runs, self._spare_small, self._bias_steps)
         try:
             noisy = self.rerun(noise)
         except CannotRun:

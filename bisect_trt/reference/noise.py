@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from onnx import helper
@@ -11,6 +12,7 @@ from ..core.formats import BF16, FP16, FP32, GAIN, TF32, Format
 from ..model import operators
 from ..model.graph import Node
 from ..model.values import FLOAT32, HALF_TYPES, Value, largest
+from .bias import BIAS_SLOT
 from .precision import Precision
 from .walk import Hook
 
@@ -26,15 +28,19 @@ class Noise(Hook):
     """Runs come in mirrored pairs, so one of the two crosses any threshold that the noise reaches.
 
     `spare_small` leaves short vectors alone, for graphs that compute their shapes in floating point.
+    `bias_steps` has the step to which each quantised node may round its bias.
     """
 
-    def __init__(self, precision: Precision, run: int, spare_small: bool = False) -> None:
+    def __init__(
+        self, precision: Precision, run: int, spare_small: bool, bias_steps: Mapping[Node, np.ndarray]
+    ) -> None:
         self.stepped = False
         self.coarsest = FP32
         self._precision = precision
         self._random = np.random.default_rng(run // 2)
         self._sign = -1.0 if run % 2 else 1.0
         self._spare_small = spare_small
+        self._bias_steps = bias_steps
 
     def before(self, node: Node, inputs: list[Value | None]) -> list[Value | None]:
         if node.op_type in operators.MOVES and node.op_type != "MaxPool":
@@ -53,6 +59,9 @@ class Noise(Hook):
 
     def _input(self, node: Node, slot: int, value: Value, inputs: list[Value | None]) -> np.ndarray:
         data: np.ndarray = value.data
+        if slot == BIAS_SLOT and (step := self._bias_steps.get(node)) is not None:
+            step = step if step.shape == data.shape[-1:] else step.max()
+            data = (data + np.copysign(step / 2, self._uniform(data.shape))).astype(data.dtype)
         target = _cast_target(node, inputs)
         if target is not None and value.is_float:
             if target.kind in "iu":
