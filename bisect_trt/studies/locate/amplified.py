@@ -54,16 +54,22 @@ def doubtful_output(probe: Probe, scan: Scan | None = None) -> str | None:
 
 
 def magnifier(graph: Graph, rows: Mapping[Node, Row], output: str) -> Node | None:
-    """The node that multiplies the error most, on the way by which the largest error reaches an output."""
-    carried: dict[str, tuple[float, float, Node | None]] = {}
+    """The node that multiplies the error most, on the way by which the largest error reaches an output.
+
+    A quantiser's result is never marked, so what it does to the error shows only at a later node.
+    """
+    carried: dict[str, tuple[float, float, Node | None, Node | None]] = {}
     for node in graph.ancestors([output]):
-        before, growth, found = max(
-            (carried[name] for name in node.inputs if name in carried), key=lambda item: item[0], default=(0, 1, None)
-        )
+        paths = (carried[name] for name in node.inputs if name in carried)
+        before, growth, found, quantizer = max(paths, key=lambda item: item[0], default=(0, 1, None, None))
         error = rows[node].accumulated if node in rows else None
-        if before and error is not None and error / before > growth:
-            growth, found = error / before, node
-        carried.update(dict.fromkeys(node.outputs, (before if error is None else error, growth, found)))
+        if error is None:
+            error, quantizer = before, node if node.op_type in operators.QUANTIZERS else quantizer
+        else:
+            if before and error / before > growth:
+                growth, found = error / before, quantizer or node
+            quantizer = None
+        carried.update(dict.fromkeys(node.outputs, (error, growth, found, quantizer)))
     return carried[output][2] if output in carried else None
 
 

@@ -36,11 +36,21 @@ def _drop_nodes(reducer: Reducer, cutter: Cutter, hidden: set[str]) -> bool:
     graph = reducer.best.case.graph
     # The parser reads dead nodes too, but they cannot make a result wrong.
     nodes = graph.nodes if reducer.target.gave_no_output else graph.ancestors(graph.output_names)
-    computing = [node for node in nodes if node.op_type != "Constant"]
+    computing = [node for node in _weights_beside_readers(nodes, graph, cutter) if node.op_type != "Constant"]
     if not delta_debug(computing, keep_only):
         return False
     left = reducer.best.case.graph.nodes
     return all(node.op_type != "Constant" for node in left) or delta_debug(left, keep_only)
+
+
+def _weights_beside_readers(nodes: list[Node], graph: Graph, cutter: Cutter) -> list[Node]:
+    """Quantisers put all the weights' nodes first. A stretch of those would be a cut with every weight as an output."""
+    place = dict(graph.index)
+    for node in reversed(graph.nodes):
+        if cutter.recording.constant.issuperset(node.outputs):
+            readers = [place[reader] for name in node.outputs for reader in graph.consumers.get(name, ())]
+            place[node] = min(readers, default=place[node])
+    return sorted(nodes, key=place.__getitem__)
 
 
 def _drop_outputs(reducer: Reducer, cutter: Cutter, hidden: set[str]) -> None:
