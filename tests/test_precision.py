@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -33,6 +34,7 @@ from bisect_trt.reference.walk import Reference
 from bisect_trt.report.viewer.ranges import ranges_text
 from bisect_trt.run import execute
 from bisect_trt.studies.precision.engines import Engines
+from bisect_trt.studies.precision.proof import weakly_typed_config
 from bisect_trt.studies.precision.study import PrecisionStudy, simulate
 
 STRICT = [{"strict": True}]
@@ -320,6 +322,28 @@ def test_a_float_model_that_does_not_match_is_refused(study, saved):
             study(model, ACTIVATIONS, float_model=saved(other))
     with pytest.raises(InputError, match="--float-model is for a model with QuantizeLinear"):
         study(original, ACTIVATIONS, float_model=saved(original))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "flags"),
+    [
+        (np.int8, "int8", (True, False)),
+        (np.uint8, "int8", (True, False)),
+        (ml_dtypes.int4, "int4", (False, False)),
+        (ml_dtypes.float8_e4m3fn, "fp8", (False, True)),
+    ],
+)
+def test_a_quantised_model_gets_its_own_formats_name_and_flag(study, dtype, name, flags):
+    text = """g (float[64] x) => (float[64] y) {
+        a = Abs(x)  q = QuantizeLinear(a, step, zero)  d = DequantizeLinear(q, step, zero)  y = Neg(d) }"""
+    model = parse(text, 21, step=np.float32(0.5), zero=np.zeros((), dtype))
+    model.ir_version = 10
+    report = study(model, {"x": normal(64)}, accuracy=["l2=0.5"], opt_level=0)
+    assert (report.precision.format, report.summary.startswith(f"In {name}, ")) == (name, True)
+    proposal = SimpleNamespace(graph=Graph.of_model(model), layers=[])
+    for half in (None, FLOAT16):
+        config = weakly_typed_config(BuildConfig(), SimpleNamespace(half=half), proposal)
+        assert (config.int8, config.fp8) == flags
 
 
 def test_quantisers_and_fp16_are_planned_together(study):

@@ -31,13 +31,13 @@ def fit_config(config: BuildConfig, graph: Graph, has_builder: bool) -> tuple[Bu
             "no exact reference. Quantise the model first, or drop --int8."
         )
     # A weakly typed builder refuses Q/DQ nodes without their type's flag, so no engine can have lacked it.
-    quantized = quantized_types(graph) if has_builder else set()
-    int8 = config.int8 or bool(quantized & {"int8", "uint8"})
+    quantized = quantized_formats(graph) if has_builder else []
+    int8 = config.int8 or "int8" in quantized
     layers = [*parse_types(config.layer_precisions), *parse_types(config.layer_output_types)]
     config = dataclasses.replace(
         config,
         int8=int8,
-        fp8=config.fp8 or (not int8 and any(name.startswith("float8") for name in quantized)),
+        fp8=config.fp8 or (not int8 and "fp8" in quantized),
         precision_constraints=config.precision_constraints or ("obey" if layers else None),
         input_types=_io_types(config, "input_types", graph.inputs, graph.output_names),
         output_types=_io_types(config, "output_types", graph.outputs, [info.name for info in graph.inputs]),
@@ -51,7 +51,19 @@ def fit_config(config: BuildConfig, graph: Graph, has_builder: bool) -> tuple[Bu
     return config, [notice] if unknown else []
 
 
-def quantized_types(graph: Graph) -> set[str]:
+def with_quantized_flags(config: BuildConfig, graph: Graph) -> BuildConfig:
+    """The INT8 or FP8 flag that this graph's Q/DQ nodes need, and no other."""
+    formats = quantized_formats(graph)
+    return dataclasses.replace(config, int8="int8" in formats, fp8="fp8" in formats and "int8" not in formats)
+
+
+def quantized_formats(graph: Graph) -> list[str]:
+    """Such as int8, int4 or fp8. The int32 of a bias is no format of its own."""
+    names = {name.removeprefix("u").replace("float", "fp").partition("_")[0] for name in _quantized_types(graph)}
+    return sorted(names - {"int32"})
+
+
+def _quantized_types(graph: Graph) -> set[str]:
     """The numpy names of the types that the Q/DQ nodes quantise to."""
     protos = list(graph.reached(node.proto for node in graph.nodes)) if graph.quantized else []
     known = {name: array.dtype.name for name, array in graph.weights.items()}

@@ -70,8 +70,9 @@ def _range_caveat(cases: Dataset) -> Iterator[str]:
         f"{quoted(name)} {shape_text(low)} to {shape_text(high)}" for name, (low, _, high) in cases.widened.items()
     ]
     if ranges:
+        shown = ", ".join(ranges[:4]) + f" and {len(ranges) - 4:,} more" * (len(ranges) > 4)
         yield (
-            f"The profile was made to cover the data ({', '.join(ranges[:4])}), and another one may get other kernels: "
+            f"The profile was made to cover the data ({shown}), and another one may get other kernels: "
             "give yours with --min-shapes and --max-shapes."
         )
 

@@ -13,6 +13,7 @@ from ...config.build import BuildConfig
 from ...config.spellings import our_flags, trtexec_flags
 from ...core.results import Measurement, PrecisionReport, Report, Workaround
 from ...core.text import listing, scores_text
+from ...model.build_config import quantized_formats
 from ...model.float_types import FORMAT_NAMES
 from ...model.operators import DEQUANTIZERS, PRODUCTS, QUANTIZERS
 from ...model.save import save_model
@@ -41,7 +42,8 @@ def hold_in_fp32(network, config):
 
 
 def format_name(repairs: Repairs) -> str:
-    names = ["int8"] * bool(repairs.dequantizer) + ([] if repairs.half is None else [FORMAT_NAMES[repairs.half]])
+    names = quantized_formats(repairs.model) if repairs.dequantizer else []
+    names += [] if repairs.half is None else [FORMAT_NAMES[repairs.half]]
     return " and ".join(names) or "fp32"
 
 
@@ -130,7 +132,7 @@ def _changes(repairs: Repairs, proposal: Proposal) -> list[str]:
 def _write_layer_settings(report: Report, config: BuildConfig, layers: list[str]) -> None:
     line = shlex.join(["trtexec", f"--onnx={MODEL}", *trtexec_flags(config)])
     (report.directory / _SETTINGS[0]).write_text(f'{line} "$@"\n', encoding="utf-8")
-    switches = [name.upper() for name in ("fp16", "bf16", "int8") if getattr(config, name)]
+    switches = [name.upper() for name in ("fp16", "bf16", "int8", "fp8") if getattr(config, name)]
     flags = [f"set_flag(trt.BuilderFlag.{name})" for name in (*switches, "OBEY_PRECISION_CONSTRAINTS")]
     flags += [] if config.tf32 else ["clear_flag(trt.BuilderFlag.TF32)"]
     script = _SCRIPT.format(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ...config.build import BuildConfig, holding_in_fp32
 from ...core.results import Checked
 from ...core.text import counted, scores_text, size_text
+from ...model.build_config import with_quantized_flags
 from ...model.graph import Graph
 from ...model.values import BFLOAT16, FLOAT16, HALF_TYPES
 from ...probe.checker import Checker
@@ -39,11 +40,10 @@ class Proof:
 
 def weakly_typed_config(config: BuildConfig, repairs: Repairs, proposal: Proposal) -> BuildConfig:
     """The flags with which a builder that picks types itself follows the plan."""
+    config = with_quantized_flags(config, proposal.graph)
     if repairs.half is None:
-        return dataclasses.replace(config, int8=True)
-    config = dataclasses.replace(
-        config, fp16=repairs.half == FLOAT16, bf16=repairs.half == BFLOAT16, int8=proposal.graph.quantized
-    )
+        return config
+    config = dataclasses.replace(config, fp16=repairs.half == FLOAT16, bf16=repairs.half == BFLOAT16)
     return holding_in_fp32(config, proposal.layers) if proposal.layers else config
 
 
@@ -171,7 +171,8 @@ class Prover:
         graph = repairs.dequantizer.truth if repairs.dequantizer else None
         if graph is None and repairs.planner is not None and repairs.typed:
             graph = repairs.planner.mixed.convert(repairs.planner.mixed.nodes)
-        config = dataclasses.replace(config, int8=config.int8 and (graph or repairs.model).quantized)
+        if not (graph or repairs.model).quantized:
+            config = dataclasses.replace(config, int8=False, fp8=False)
         engine = self._engines.measure(self._engines.request(config, graph))
         self._engines.time(engine)
         return engine
