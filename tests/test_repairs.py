@@ -62,7 +62,8 @@ def test_an_if_that_takes_both_branches_says_where_it_differs(repair):
     assert finding.category == "export"
     assert "Squeeze" in {node.op_type for node in repro_nodes(report.directory / finding.repro)}
     assert report.workaround.changes == [
-        "Replaced 'maybe_squeeze' with its else branch, whatever the shapes.",
+        "Replaced 'maybe_squeeze' with its else branch, whatever the shapes. "
+        "It also replaces or removes 'Shape_9', 'Gather_10', 'Equal_12'.",
         "For 'image' of 1x3x16x16, the output 'Sigmoid_19_out' now has the shape 1x1x16x16 instead of 1x16x16. "
         "Its values are the same.",
     ]
