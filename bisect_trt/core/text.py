@@ -23,8 +23,11 @@ def quoted(name: str) -> str:
 
 def listing(names: Iterable[str], most: int = 8) -> str:
     """Quote the first few names and count the rest."""
-    items = list(names)
-    shown = ", ".join(quoted(name) for name in items[:most])
+    return first_few([quoted(name) for name in names], most)
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    shown = ", ".join(items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..core.errors import InputError
-from ..core.text import quoted, shape_text
+from ..core.text import first_few, quoted, shape_text
 from ..model.spec import TensorSpec
 from . import limits
 from .dtypes import portable_type
@@ -36,8 +36,7 @@ def random_sample(specs: Sequence[TensorSpec], hints: Mapping[str, tuple[int, ..
         if spec.dynamic and spec.name not in hints
     ]
     if chosen:
-        more = f" and {len(chosen) - 8:,} more" if len(chosen) > 8 else ""
-        notices.append(f"Chose the dynamic shapes {', '.join(chosen[:8])}{more}. Set others with --opt-shapes.")
+        notices.append(f"Chose the dynamic shapes {first_few(chosen, 8)}. Set others with --opt-shapes.")
     return Sample("random data", arrays, notices)
 
 

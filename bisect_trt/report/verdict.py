@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..core.results import Report, Status
-from ..core.text import quoted, shape_text
+from ..core.text import first_few, quoted, shape_text
 from ..data.dataset import Dataset
 from ..studies.caveats import caveats
 from ..studies.locate.investigation import Investigation
@@ -70,10 +70,9 @@ def _range_caveat(cases: Dataset) -> Iterator[str]:
         f"{quoted(name)} {shape_text(low)} to {shape_text(high)}" for name, (low, _, high) in cases.widened.items()
     ]
     if ranges:
-        shown = ", ".join(ranges[:4]) + f" and {len(ranges) - 4:,} more" * (len(ranges) > 4)
         yield (
-            f"The profile was made to cover the data ({shown}), and another one may get other kernels: "
-            "give yours with --min-shapes and --max-shapes."
+            f"The profile was made to cover the data ({first_few(ranges, 4)}), "
+            "and another one may get other kernels: give yours with --min-shapes and --max-shapes."
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..core.errors import InputError
-from ..core.text import counted
+from ..core.text import counted, first_few
 from ..data.resize import Dimension, dimensions, resized
 from ..probe.checker import Checker
 from ..reference.kernels import RunFailed
@@ -80,8 +80,7 @@ class Sweep:
             elif runs == ["agree", "fault", "agree"] and len(wrong) > 1:
                 where = f"from {name} {wrong[0]} to {wrong[-1]}"
             else:
-                more = f" and {len(wrong) - _MOST_LISTED} more" if len(wrong) > _MOST_LISTED else ""
-                where = f"at {name} {', '.join(map(str, wrong[:_MOST_LISTED]))}{more}"
+                where = f"at {name} {first_few(list(map(str, wrong)), _MOST_LISTED)}"
             pairs = zip(self.dimensions, self._wrong_at or (), strict=True)
             others = " and ".join(f"{other.name} {size}" for other, size in pairs if other is not dimension)
             sentences.append(f"Of the shapes tried, it is wrong {where}{f', with {others}' if others else ''}.")

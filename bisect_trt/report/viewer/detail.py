@@ -10,7 +10,7 @@ from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from ...core.results import Report, Row
-from ...core.text import printable, shape_text
+from ...core.text import first_few, printable, shape_text
 from ..terminal import STATUS_STYLES
 from .charts import Block, charts
 from .rows import HIDDEN_FAULT, cause_name
@@ -78,8 +78,7 @@ def _fact(label: str, text: str) -> Text:
 
 
 def _names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_TENSORS:,} more" if len(names) > _MOST_TENSORS else ""
-    return ", ".join(names[:_MOST_TENSORS]) + more or "none"
+    return first_few(names, _MOST_TENSORS) or "none"
 
 
 def _packed(blocks: list[Block], width: int) -> Iterator[Block]:
