@@ -30,14 +30,11 @@ def fit_config(config: BuildConfig, graph: Graph, has_builder: bool) -> tuple[Bu
             "--int8 needs a model with QuantizeLinear and DequantizeLinear nodes, since a calibrated engine has "
             "no exact reference. Quantise the model first, or drop --int8."
         )
-    # A weakly typed builder refuses Q/DQ nodes without their type's flag, so no engine can have lacked it.
-    quantized = quantized_formats(graph) if has_builder else []
-    int8 = config.int8 or "int8" in quantized
+    if has_builder:
+        config = with_quantized_flags(config, graph)
     layers = [*parse_types(config.layer_precisions), *parse_types(config.layer_output_types)]
     config = dataclasses.replace(
         config,
-        int8=int8,
-        fp8=config.fp8 or (not int8 and "fp8" in quantized),
         precision_constraints=config.precision_constraints or ("obey" if layers else None),
         input_types=_io_types(config, "input_types", graph.inputs, graph.output_names),
         output_types=_io_types(config, "output_types", graph.outputs, [info.name for info in graph.inputs]),
@@ -52,9 +49,10 @@ def fit_config(config: BuildConfig, graph: Graph, has_builder: bool) -> tuple[Bu
 
 
 def with_quantized_flags(config: BuildConfig, graph: Graph) -> BuildConfig:
-    """The INT8 or FP8 flag that this graph's Q/DQ nodes need, and no other."""
+    """A weakly typed builder refuses Q/DQ nodes without their type's flag, so no engine can have lacked it."""
     formats = quantized_formats(graph)
-    return dataclasses.replace(config, int8="int8" in formats, fp8="fp8" in formats and "int8" not in formats)
+    int8 = config.int8 or "int8" in formats
+    return dataclasses.replace(config, int8=int8, fp8=config.fp8 or (not int8 and "fp8" in formats))
 
 
 def quantized_formats(graph: Graph) -> list[str]:

@@ -64,7 +64,8 @@ def magnifier(graph: Graph, rows: Mapping[Node, Row], output: str) -> Node | Non
         before, growth, found, quantizer = max(paths, key=lambda item: item[0], default=(0, 1, None, None))
         error = rows[node].accumulated if node in rows else None
         if error is None:
-            error, quantizer = before, node if node.op_type in operators.QUANTIZERS else quantizer
+            error = before
+            quantizer = node if node.op_type in operators.QUANTIZERS else quantizer
         else:
             if before and error / before > growth:
                 growth, found = error / before, quantizer or node

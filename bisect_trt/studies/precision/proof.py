@@ -40,7 +40,7 @@ class Proof:
 
 def weakly_typed_config(config: BuildConfig, repairs: Repairs, proposal: Proposal) -> BuildConfig:
     """The flags with which a builder that picks types itself follows the plan."""
-    config = with_quantized_flags(config, proposal.graph)
+    config = with_quantized_flags(dataclasses.replace(config, int8=False, fp8=False), proposal.graph)
     if repairs.half is None:
         return config
     config = dataclasses.replace(config, fp16=repairs.half == FLOAT16, bf16=repairs.half == BFLOAT16)
