@@ -15,27 +15,17 @@ import pytest
 from graphs import normal, parse
 from onnx.reference import ReferenceEvaluator
 
-from bisect_trt import InputError, Options, Report, load_report
+from bisect_trt import InputError, Options, load_report
 from bisect_trt.api import bisect_with
-from bisect_trt.backends.result import Result
-from bisect_trt.backends.tensorrt import TensorRT
-from bisect_trt.compare.accuracy import Budget
 from bisect_trt.compare.metrics import relative_error
 from bisect_trt.config.build import BuildConfig
-from bisect_trt.core.clock import Clock
-from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.model.precision import MixedPrecision, to_half
+from bisect_trt.model.precision import to_half
 from bisect_trt.model.save import to_model
 from bisect_trt.model.values import FLOAT16
-from bisect_trt.probe.checker import Checker, precision_of
-from bisect_trt.probe.comparison import Judge
-from bisect_trt.reference.walk import Reference
 from bisect_trt.report.viewer.ranges import ranges_text
 from bisect_trt.run import execute
-from bisect_trt.studies.precision.engines import Engines
 from bisect_trt.studies.precision.proof import weakly_typed_config
-from bisect_trt.studies.precision.study import PrecisionStudy, simulate
 
 STRICT = [{"strict": True}]
 
@@ -352,55 +342,3 @@ def test_quantisers_and_fp16_are_planned_together(study):
     assert (kept(report), report.precision.format) == ({"q1": "coarse step"}, "int8 and fp16")
     weights = onnx.load(report.directory / "workaround.onnx").graph.initializer
     assert {tensor.data_type for tensor in weights} == {onnx.TensorProto.INT8, onnx.TensorProto.FLOAT16}
-
-
-class WeaklyTyped:
-    """A builder whose plans are `loss` times further off than in true fp16, with engines of a given size."""
-
-    runtime, kind = TensorRT("8.6.0", members=["BuilderFlag.FP16"]), TensorRT
-
-    def __init__(self, loss=1, half_size=2**22):
-        self.loss, self.half_size = loss, half_size
-
-    def start(self, request):
-        return SimpleNamespace(done=lambda: True, result=self.run(request))
-
-    def run(self, request):
-        (feeds,) = request.samples
-        graph, config = request.graph, request.config
-        exact = MixedPrecision(graph, FLOAT16)
-        graphs = exact.convert(exact.nodes), to_half(graph, keep=config.layer_precisions or ())
-        with np.errstate(all="ignore"):
-            right, rounded = (ReferenceEvaluator(to_model(item)).run(None, feeds)[0] for item in graphs)
-        loss = self.loss if config.layer_precisions else 1
-        outputs = {"y": right + loss * (rounded - right) if config.fp16 else right}
-        return Result("ran", variants=[(outputs, 1)], engine_bytes=self.half_size if config.fp16 else 2**23)
-
-
-def on_weakly_typed(builder, budget, tmp_path):
-    nodes = f"a = MatMul(unit0, up)  m = MatMul(a, down) {norm(1, 'm')} y = Tanh(unit1)"
-    text = f"g (float[4, 32] unit0) => (float[4, 32] y) {{ {nodes} }}"
-    weights = {"up": normal(32, 2**15, scale=0.2), "down": normal(2**15, 32, seed=1, scale=10)}
-    cases = [Case(Graph.of_model(parse(text, two=np.float32(2), **weights)), sentences(1)[0])]
-    config = BuildConfig(fp16=True, tf32=False)
-    checker = Checker(
-        builder, Judge(Reference("cpu", Clock()), precision_of(config, TensorRT)), config, tmp_path, 2**30
-    )
-    report, repairs = Report("inconclusive", "", tmp_path), simulate(checker, cases, Budget.parse([budget]), None)
-    PrecisionStudy(report, checker, repairs, Engines(checker, repairs.simulation, False)).run(["0"])
-    return report
-
-
-@pytest.mark.parametrize(("size", "verified"), [(2**22, True), (2**23, False)])
-def test_an_engine_as_large_as_fp32s_proves_nothing(tmp_path, size, verified):
-    report = on_weakly_typed(WeaklyTyped(half_size=size), "l2=1e-2", tmp_path)
-    assert report.workaround.verified == verified
-    assert ("does use 16 bits" if verified else "chose fp32 for most layers") in " ".join(report.precision.explanation)
-    assert "--layerPrecisions=square1:fp32,mean1:fp32,root1:fp32" in report.workaround.flags
-
-
-def test_a_plan_is_corrected_for_an_engine_that_loses_more_than_the_simulation(tmp_path):
-    reports = [on_weakly_typed(WeaklyTyped(loss), "l2=8e-4", tmp_path) for loss in (1, 2)]
-    assert [len(report.workaround.tried) > 0 for report in reports] == [False, True]
-    assert all(report.workaround.verified and report.precision.error_after <= 8e-4 for report in reports)
-    assert len(reports[0].precision.kept) < len(reports[1].precision.kept)

@@ -3,14 +3,10 @@
 import numpy as np
 import pytest
 from graphs import normal, parse
+from test_rounding import comparison
 
-from bisect_trt.core.clock import Clock
-from bisect_trt.model.case import Case
-from bisect_trt.model.graph import Graph
-from bisect_trt.probe.comparison import Judge, worst
+from bisect_trt.probe.comparison import worst
 from bisect_trt.probe.prober import Prober
-from bisect_trt.reference.precision import Precision
-from bisect_trt.reference.walk import Reference
 
 STEP, ZERO = np.float32(0.05), np.int8(0)
 SHAPES = {"Conv": ((1, 8, 6, 6), (8, 8, 1, 1)), "ConvTranspose": ((1, 8, 6, 6), (8, 8, 1, 1)), "Gemm": ((6, 8), (8, 8))}
@@ -29,10 +25,8 @@ def test_a_float_bias_may_be_rounded_to_the_step_of_the_sum_and_no_further(op, p
         w = DequantizeLinear<axis = {int(op != "Conv")}>(kernel, scale)  y = {op}(x, w, bias) }}"""
 
     def compared(bias):
-        model = parse(text, step=STEP, kernel=integers(*kernel, seed=2), scale=scale, bias=bias)
-        return Judge(Reference("cpu", Clock()), Precision()).compare(
-            Case(Graph.of_model(model), {"q": integers(*data)})
-        )
+        weights = {"step": STEP, "kernel": integers(*kernel, seed=2), "scale": scale, "bias": bias}
+        return comparison(text, {"q": integers(*data)}, **weights)
 
     step = STEP * scale
     assert worst(compared(bias).rate(compared(np.rint(bias / step) * step).expected)) <= 1
