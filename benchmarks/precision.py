@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="+", choices=BUDGETS)
-    parser.add_argument("--backend", default="tensorrt")
+    parser.add_argument("--backend", default="tensorrt", choices=["tensorrt", "tensorrt-rtx"])
     parser.add_argument("--output", type=Path, help="keep the reports here")
     parser.add_argument("--quick", action="store_true", help="build only the plan again, and not the peer's")
     given = parser.parse_args()
