@@ -131,7 +131,7 @@ def test_pasted_flags_reach_the_engine(plugin, tmp_path):
 
 
 def test_two_runs_and_their_workers_share_a_timing_cache(saved, tmp_path):
-    """The normalisation goes to Myelin, whose timings TensorRT 8.6 is reported not to read back."""
+    """The normalisation goes to Myelin, whose timings TensorRT 8.6 cannot read back."""
     pytest.importorskip("tensorrt")
     text = """g (float[1, 16, 16, 16] x) => (float[1, 16, 14, 14] y) {
         c = Conv(x, w)  n = LayerNormalization(c, scale)  y = MatMul(n, v) }"""
