@@ -5,6 +5,7 @@ Usage: python benchmarks/operator_cases.py RESULTS.jsonl [--backend NAME] [--sec
 """
 
 import argparse
+import dataclasses
 import json
 import random
 import re
@@ -14,6 +15,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +36,8 @@ class WarmProber(Prober):
     first = None
 
     def start(self, request):
-        pending = super().start(request)
+        # Each case is another model with one sample, so no engine is worth keeping.
+        pending = super().start(dataclasses.replace(request, keep=False))
         self.first = self.first or pending.result
         return pending
 
@@ -82,7 +85,7 @@ def run_case(case, backend, clock, options, folder):
     run = WarmSession(task, lambda phase, builds: None)
     run.warm = backend
     try:
-        report = run.execute(run_studies)
+        report = run.execute(partial(run_studies, None))
         findings = [(found.kind, found.cause and found.cause.op_type, found.verified) for found in report.findings]
         notes = [note for found in report.findings for note in found.notes]
         row = {
