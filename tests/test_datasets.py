@@ -1,5 +1,6 @@
 """Many samples, and a range of shapes, on one engine."""
 
+import contextlib
 import resource
 import tracemalloc
 from xml.etree import ElementTree
@@ -10,11 +11,18 @@ from graphs import normal, parse
 from test_agreement import quantized
 
 from bisect_trt import InputError
+from bisect_trt.backends import backend_named
+from bisect_trt.backends.pool import Pool
 from bisect_trt.backends.result import Result
+from bisect_trt.config.build import BuildConfig
+from bisect_trt.core.clock import Clock
 from bisect_trt.core.text import UNCONFIRMED
 from bisect_trt.data import load_inputs
+from bisect_trt.model.case import Case
+from bisect_trt.model.graph import Graph
 from bisect_trt.model.spec import TensorSpec
 from bisect_trt.probe.prober import Prober
+from bisect_trt.probe.request import Request
 
 TEXT = "g (float[batch, length] x) => (float[batch, length] y) { a = Relu(x)  b = Tanh(a)  y = Neg(b) }"
 PAIR = "g (float[batch, 4] x, float[%s, 4] z) => (float[batch, 4] y) { a = Add(x, z)  y = Neg(a) }"
@@ -94,6 +102,18 @@ def test_tensorrt_builds_again_for_another_value_of_a_shape_input(run, rtx):
     samples = [{"x": normal(12), "shape": np.array(shape)} for shape in ((2, 6), (2, 6), (3, 4))]
     assert run(model, samples[:2], backend="tensorrt-rtx", build_only=True).probes == 1
     assert run(model, samples, backend="tensorrt-rtx", build_only=True).probes > 1
+
+
+@pytest.mark.xfail(strict=True, reason="TrtRunner looks for the kept engine's shape inputs among the next model's")
+def test_a_kept_engine_with_a_shape_input_makes_way_for_another_model(rtx, tmp_path):
+    reshape = parse("g (float[12] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
+    cases = [
+        Case(Graph.of_model(reshape), {"x": normal(12), "shape": np.array([2, 6])}),
+        Case(Graph.of_model(parse("g (float[12] x) => (float[12] y) { y = Relu(x) }")), {"x": normal(12)}),
+    ]
+    with contextlib.closing(Prober(Pool(backend_named("tensorrt-rtx"), BuildConfig(), tmp_path, Clock()))) as prober:
+        results = [prober.run(Request.of(case, BuildConfig(), until="build", keep=True)) for case in cases]
+    assert [result.status for result in results] == ["built", "built"]
 
 
 def test_a_quantized_model_is_checked_on_every_sample(run):
