@@ -5,7 +5,6 @@ Usage: python benchmarks/operator_cases.py RESULTS.jsonl [--backend NAME] [--sec
 """
 
 import argparse
-import dataclasses
 import json
 import random
 import re
@@ -36,8 +35,7 @@ class WarmProber(Prober):
     first = None
 
     def start(self, request):
-        # Each case is another model with one sample, so no engine is worth keeping.
-        pending = super().start(dataclasses.replace(request, keep=False))
+        pending = super().start(request)
         self.first = self.first or pending.result
         return pending
 

@@ -104,7 +104,6 @@ def test_tensorrt_builds_again_for_another_value_of_a_shape_input(run, rtx):
     assert run(model, samples, backend="tensorrt-rtx", build_only=True).probes > 1
 
 
-@pytest.mark.xfail(strict=True, reason="TrtRunner looks for the kept engine's shape inputs among the next model's")
 def test_a_kept_engine_with_a_shape_input_makes_way_for_another_model(rtx, tmp_path):
     reshape = parse("g (float[12] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
     cases = [

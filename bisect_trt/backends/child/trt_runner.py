@@ -44,6 +44,7 @@ _NO_DRIVER_NOISE = re.compile(r"^.*catchCudaError.*$\n?", re.MULTILINE)
 class _Kept(NamedTuple):
     """`shape_inputs` has the names of the network's shape tensors, by their place among its inputs."""
 
+    model: str
     key: object
     shape_inputs: dict[int, str]
     plan: Any
@@ -155,7 +156,7 @@ class TrtRunner:
 
     def _build(self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[..., None]) -> Any:
         kept = self.kept.get(job["slot"]) if job["keep"] else None
-        if kept and kept.key == _engine_key(job, feeds, kept.shape_inputs):
+        if kept and kept.model == job["model"] and kept.key == _engine_key(job, feeds, kept.shape_inputs):
             stage("reuse", shape_inputs=list(kept.shape_inputs))
             return kept.plan
         stage("parse")
@@ -184,7 +185,7 @@ class TrtRunner:
             raise Failed("build_error", self._errors("The builder gave no engine."), shapes=_shapes(network))
         if timings:
             timings.update(config)
-        kept = _Kept(_engine_key(job, feeds, shape_inputs), shape_inputs, plan)
+        kept = _Kept(job["model"], _engine_key(job, feeds, shape_inputs), shape_inputs, plan)
         self.kept = self.kept | {job["slot"]: kept} if job["keep"] else {}
         return plan
 
@@ -294,10 +295,10 @@ class TrtRunner:
 
 
 def _engine_key(job: dict[str, Any], feeds: dict[str, Tensor], shape_inputs: dict[int, str]) -> object:
-    """Equal for jobs that one engine serves. An input with no bounds is built for its data's shape, or its values."""
+    """Equal for a model's jobs that one engine serves. An input with no bounds is built for its shape or values."""
     free = {name: array for name, (array, _) in feeds.items() if name not in job["profile"]}
     values = [_feed(feeds, name).tolist() for name in shape_inputs.values() if name not in job["profile"]]
-    return job["model"], job["config"], job["profile"], {name: array.shape for name, array in free.items()}, values
+    return job["config"], job["profile"], {name: array.shape for name, array in free.items()}, values
 
 
 def _parse(parser: Any, model: Path) -> bool:
