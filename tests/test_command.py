@@ -136,6 +136,7 @@ BAD_MODELS = {
     "'ghost' is used": text("{ y = Add(x, ghost) }"),
     "cannot run the model on this data": text("{ y = Add(x, w) }", w=normal(3)),
     "'y' (Add)": text("{ y = Add(x, w) }", w=np.arange(2)),
+    "(Reshape): [ONNXRuntimeError]": text("{ y = Reshape(x, long) }", long=np.array([3] + [1] * 30)),
     "calls itself": text(
         '{ y = local.F(x) } <domain: "local", opset_import: ["local" : 1]> F (p) => (r) { r = local.F(p) }',
         domains=["local"],

@@ -47,7 +47,7 @@ class RunFailed(CannotRun):
     """The reference implements a node, but rejects its inputs."""
 
     def __init__(self, node: Node, reason: object) -> None:
-        super().__init__(f"{node!r}: {printable(' '.join(str(reason).split()))[-400:]}")
+        super().__init__(f"{node!r}: {printable(' '.join(str(reason).split()))}")
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Kernels:
                 return "its CUDA provider did not load"
             session.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
         except Exception as error:
-            return f"its CUDA provider failed: {printable(str(error))[-200:]}"
+            return f"its CUDA provider failed: {printable(str(error))}"
         return None
 
     def run(self, node: Node, graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
