@@ -98,6 +98,30 @@ def gpt2(folder):
     onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), folder / "model.onnx")
 
 
+def llama(folder):
+    """SmolLM2 in fp32, whose RMS norms square far larger values than fp16 holds. It also keeps only the rows in use."""
+    from transformers import AutoModel
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    rows, ids = np.unique(tokens := token_rows(name, 32), return_inverse=True)
+
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = AutoModel.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
+            self.words = torch.nn.Embedding.from_pretrained(self.model.embed_tokens.weight[rows])
+            self.rotation = self.model.rotary_emb(self.words.weight, torch.arange(32)[None])
+            self.register_buffer("mask", torch.full((1, 1, 32, 32), -1e4).triu(1))
+
+        def forward(self, input_ids):
+            hidden = self.words(input_ids)
+            for layer in self.model.layers:
+                hidden = layer(hidden, attention_mask=self.mask, position_embeddings=self.rotation)
+            return self.model.norm(hidden)
+
+    export(Decoder(), [{"input_ids": row} for row in ids.reshape(tokens.shape)], folder, 17)
+
+
 def dinov2(folder):
     torch_models.make("dinov2", folder)
     (folder / "inputs.npz").unlink()
@@ -129,7 +153,7 @@ def minilm_int8(folder):
     quantization.quantize_static(*paths, Reader(), op_types_to_quantize=["MatMul"], extra_options=options)
 
 
-MAKERS = {"gpt2": gpt2, "dinov2": dinov2, "minilm_int8": minilm_int8}
+MAKERS = {"gpt2": gpt2, "llama": llama, "dinov2": dinov2, "minilm_int8": minilm_int8}
 
 if __name__ == "__main__":
     for model in sys.argv[2:] or MAKERS:

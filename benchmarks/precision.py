@@ -31,7 +31,7 @@ from bisect_trt.probe.request import Request
 from bisect_trt.report.terminal import make_console, print_report, progress_line
 from bisect_trt.studies.precision.repairs import layers_of
 
-BUDGETS = {"t5": "l2=1e-2", "gpt2": "l2=1e-2", "dinov2": "l2=5e-3", "minilm_int8": "l2=0.1"}
+BUDGETS = {"t5": "l2=1e-2", "gpt2": "l2=1e-2", "llama": "l2=1e-2", "dinov2": "l2=5e-3", "minilm_int8": "l2=0.1"}
 
 
 def repair(name, folder, backend, output):

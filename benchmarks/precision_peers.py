@@ -92,7 +92,7 @@ def float_products(model):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or ("t5", "gpt2", "dinov2", "minilm_int8"):
+    for name in sys.argv[2:] or ("t5", "gpt2", "llama", "dinov2", "minilm_int8"):
         target = Path(sys.argv[1]) / name
         answer = nncf_control(target, budget=0.1) if name.endswith("int8") else autocast(target)
         (target / "peers.json").write_text(json.dumps(answer))
