@@ -50,6 +50,13 @@ def token_rows(name, length):
     return np.array(ids[: 8 * length]).reshape(8, 1, length)
 
 
+def decoder_inputs(name, length):
+    """The embedding's rows in use, samples that index only those rows, and a causal mask."""
+    rows, ids = np.unique(tokens := token_rows(name, length), return_inverse=True)
+    samples = [{"input_ids": row} for row in ids.reshape(tokens.shape)]
+    return rows, samples, torch.full((1, 1, length, length), -1e4).triu(1)
+
+
 def images(size):
     from skimage import data, transform
 
@@ -77,7 +84,7 @@ def gpt2(folder):
     from transformers import AutoModel
 
     name = "distilbert/distilgpt2"
-    rows, ids = np.unique(tokens := token_rows(name, 32), return_inverse=True)
+    rows, samples, mask = decoder_inputs(name, 32)
 
     class Decoder(torch.nn.Module):
         def __init__(self):
@@ -85,7 +92,7 @@ def gpt2(folder):
             self.model = AutoModel.from_pretrained(name, attn_implementation="eager")
             self.words = torch.nn.Embedding.from_pretrained(self.model.wte.weight[rows])
             self.register_buffer("positions", self.model.wpe.weight[:32].detach().clone())
-            self.register_buffer("mask", torch.full((1, 1, 32, 32), -1e4).triu(1))
+            self.register_buffer("mask", mask)
 
         def forward(self, input_ids):
             hidden = self.words(input_ids) + self.positions
@@ -93,17 +100,17 @@ def gpt2(folder):
                 hidden = block(hidden, attention_mask=self.mask)
             return self.model.ln_f(hidden)
 
-    export(Decoder(), [{"input_ids": row} for row in ids.reshape(tokens.shape)], folder, 14)
+    export(Decoder(), samples, folder, 14)
     original = (folder / "model.onnx").replace(folder / "float.onnx")
     onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), folder / "model.onnx")
 
 
 def llama(folder):
-    """SmolLM2 in fp32, whose RMS norms square far larger values than fp16 holds. It also keeps only the rows in use."""
+    """SmolLM2 in fp32. The squares in its RMS norms overflow fp16. The embedding keeps only the rows in use."""
     from transformers import AutoModel
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    rows, ids = np.unique(tokens := token_rows(name, 32), return_inverse=True)
+    rows, samples, mask = decoder_inputs(name, 32)
 
     class Decoder(torch.nn.Module):
         def __init__(self):
@@ -111,7 +118,7 @@ def llama(folder):
             self.model = AutoModel.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
             self.words = torch.nn.Embedding.from_pretrained(self.model.embed_tokens.weight[rows])
             self.rotation = self.model.rotary_emb(self.words.weight, torch.arange(32)[None])
-            self.register_buffer("mask", torch.full((1, 1, 32, 32), -1e4).triu(1))
+            self.register_buffer("mask", mask)
 
         def forward(self, input_ids):
             hidden = self.words(input_ids)
@@ -119,7 +126,7 @@ def llama(folder):
                 hidden = layer(hidden, attention_mask=self.mask, position_embeddings=self.rotation)
             return self.model.norm(hidden)
 
-    export(Decoder(), [{"input_ids": row} for row in ids.reshape(tokens.shape)], folder, 17)
+    export(Decoder(), samples, folder, 17)
 
 
 def dinov2(folder):
