@@ -33,6 +33,7 @@ DET = "g (float[N, 2, 2] x) => (float[N] y) { r = Tanh(x)  d = Det(r)  y = Sigmo
 # A build with any plugin loads these libraries unless it is told not to, and this plugin needs neither.
 NO_LIBRARIES = "-CUBLAS,-CUBLAS_LT,-CUDNN"
 DET_DATA = {"x": normal(32, 2, 2)}
+EMPTY_CACHE_BYTES = 256
 
 
 @pytest.fixture(autouse=True)
@@ -131,7 +132,7 @@ def test_pasted_flags_reach_the_engine(plugin, tmp_path):
 
 
 def test_two_runs_and_their_workers_share_a_timing_cache(saved, tmp_path):
-    """The normalisation goes to Myelin, whose timings TensorRT 8.6 cannot read back."""
+    """The scan ends first and times nothing. The untouched model's timings must still reach the file."""
     pytest.importorskip("tensorrt")
     text = """g (float[1, 16, 16, 16] x) => (float[1, 16, 14, 14] y) {
         c = Conv(x, w)  n = LayerNormalization(c, scale)  y = MatMul(n, v) }"""
@@ -140,8 +141,8 @@ def test_two_runs_and_their_workers_share_a_timing_cache(saved, tmp_path):
     for name in ("first", "second"):
         report = bisect(model, {"x": normal(1, 16, 16, 16)}, tmp_path / name, options)
         assert report.verdict == "agree", report.summary
-        assert options.timing_cache.exists() or any("timing cache" in warning for warning in report.warnings)
-        print(name, report.warnings)
+        assert not any("timing cache" in warning for warning in report.warnings)
+        assert options.timing_cache.stat().st_size > EMPTY_CACHE_BYTES
 
 
 def test_a_fault_in_a_plugin_that_exports_its_creator(plugin, saved, tmp_path):

@@ -1,7 +1,7 @@
 """Processes that share the file of --timing-cache.
 
-No TensorRT times kernels without a GPU, so a stand-in follows the documented API and declines what TensorRT is known
-to. test_gpu_builds.py has the real thing.
+No TensorRT times kernels without a GPU, so a stand-in answers as TensorRT 8.6.0 does: it logs an error for each cache
+that it reads or merges, though both work. test_gpu_builds.py has the real thing.
 """
 
 import json
@@ -22,40 +22,44 @@ def content(*layers, gpu="H100"):
 
 
 class Cache:
-    def __init__(self, gpu, layers, combines):
-        self.gpu, self.layers, self.combines = gpu, set(layers), combines
+    def __init__(self, gpu, layers, logger):
+        self.gpu, self.layers, self.logger = gpu, set(layers), logger
 
     def serialize(self):
         return content(*self.layers, gpu=self.gpu)
 
     def combine(self, other, ignore_mismatch):
-        self.layers |= other.layers if self.combines else set()
-        return self.combines
+        self.layers |= other.layers
+        self.logger.log(1, "Myelin error from unknown graph")
+        return False
 
 
 class Process:
-    """A worker, its builder and that builder's configs. A cache that holds the layer "myelin" cannot be read."""
+    """A worker, its builder and that builder's configs."""
 
-    def __init__(self, path, writable=True, combines=True, answers_empty=False):
+    def __init__(self, path, writable=True, answers_empty=False):
         self.logger = _make_logger(SimpleNamespace(ILogger=type("ILogger", (), {"ERROR": 1, "WARNING": 2})))
-        self.combines, self.answers_empty = combines, answers_empty
+        self.answers_empty = answers_empty
         self.timings = SharedTimingCache(str(path), writable, self, self.logger)
 
     def create_builder_config(self):
         return self
 
     def create_timing_cache(self, data):
-        if data and (b"myelin" in data or not data.startswith(b"ptrt[")):
+        if data:
             self.logger.log(1, "The timing cache will not be used!")
+        if data and not data.startswith(b"ptrt["):
             return self.create_timing_cache(b"") if self.answers_empty else None
-        return Cache(*(json.loads(data[4:]) if data else ("H100", [])), self.combines)
+        return Cache(*(json.loads(data[4:]) if data else ("H100", [])), self.logger)
 
     def set_timing_cache(self, cache, ignore_mismatch):
         return cache.gpu == "H100"
 
     def start(self):
         """Returns the layers that need no timing."""
-        self.cache = self.create_timing_cache(Path(self.timings.file()).read_bytes())
+        file = Path(self.timings.file())
+        with self.logger.set_aside():
+            self.cache = self.create_timing_cache(file.read_bytes())
         assert self.set_timing_cache(self.cache, False)
         return set(self.cache.layers)
 
@@ -93,7 +97,7 @@ def test_builds_that_overlap_keep_all_their_timings(path, seed):
 
 
 @pytest.mark.parametrize("answers_empty", [False, True])
-@pytest.mark.parametrize("declined", [content("myelin"), content("conv", gpu="T4"), b"ptrt and an engine"])
+@pytest.mark.parametrize("declined", [content("conv", gpu="T4"), b"ptrt and an engine"])
 def test_a_file_that_tensorrt_declines_is_kept_and_the_builds_go_on(path, declined, answers_empty):
     path.write_bytes(declined)
     process = Process(path, answers_empty=answers_empty)
@@ -102,23 +106,12 @@ def test_a_file_that_tensorrt_declines_is_kept_and_the_builds_go_on(path, declin
     assert process.logger.warnings[0].startswith("The timing cache 'timing.cache' was not used. TensorRT: ")
 
 
-def test_timings_that_tensorrt_would_decline_do_not_spoil_a_good_file(path):
-    process = Process(path)
-    assert [process.build("conv"), process.build("myelin"), process.build("gemm")] == [set(), {"conv"}, {"conv"}]
-    assert Process(path).start() == {"conv", "gemm"}
-    assert process.logger.warnings == [
-        "The timing cache 'timing.cache' did not get the new timings. TensorRT: The timing cache will not be used!"
-    ]
-
-
-def test_a_merge_that_fails_keeps_the_other_writers_timings(path):
-    first, second = Process(path, combines=False), Process(path, combines=False)
-    first.start()
-    second.build("conv")
-    first.finish("gemm")
-    assert (path.read_bytes(), "did not get the new timings" in first.logger.warnings[0]) == (content("conv"), True)
-    assert first.build("pool") == {"conv"}
-    assert path.read_bytes() == content("conv", "pool")
+def test_a_build_that_times_nothing_and_ends_first_does_not_keep_the_others_timings_out(path):
+    scan, untouched = Process(path), Process(path)
+    untouched.start()
+    scan.build()
+    untouched.finish("conv")
+    assert Process(path).start() == {"conv"}
 
 
 @pytest.mark.parametrize(("saved", "known"), [(content("conv"), {"conv"}), (b"notes", set())])

@@ -34,8 +34,8 @@ class TimingCache:
 class SharedTimingCache(TimingCache):
     """The user's file is read before each build and, if it is `writable`, brought up to date after it.
 
-    TensorRT declines the cache of another version or GPU, and 8.6 declines some of its own. That only costs time, so
-    it is a warning. Such a file is never replaced, and timings that TensorRT would decline are never saved.
+    TensorRT declines the cache of another version or GPU. That only costs time, so it is a warning, and such a file is
+    never replaced.
     """
 
     def __init__(self, path: str, writable: bool, builder: Any, logger: Any) -> None:
@@ -47,7 +47,7 @@ class SharedTimingCache(TimingCache):
         self._seen = b""
 
     def file(self) -> str:
-        if (content := self._saved_by_others()) and self._load(content, "was not used") is not None:
+        if (content := self._saved_by_others()) and self._load(content) is not None:
             self._copy.write_bytes(content)
             self._seen = content
         return super().file()
@@ -60,8 +60,6 @@ class SharedTimingCache(TimingCache):
         with LockFile(str(self._path)) if self._writable else contextlib.nullcontext():
             replaceable = self._writable and self._merge_into(cache)
             content = _serialized(cache)
-            if self._load(content, "did not get the new timings") is None:
-                return
             self._copy.write_bytes(content)
             if replaceable and content != self._seen:
                 partial = self._path.with_name(f"{self._path.name}.partial")
@@ -77,18 +75,15 @@ class SharedTimingCache(TimingCache):
         """Whether `cache` now has all that the file has."""
         if not (content := self._saved_by_others()):
             return True
-        saved = self._load(content, "was not used")
+        saved = self._load(content)
         if saved is None:
             return False
-        with self._logger.set_aside() as reasons:
-            merged = bool(cache.combine(saved, False))
-        if merged:
-            self._seen = content
-        else:
-            self._warn("did not get the new timings", reasons)
-        return merged
+        with self._logger.set_aside():
+            cache.combine(saved, False)  # TensorRT 8.6 merges the layers' timings, and then always answers False.
+        self._seen = content
+        return True
 
-    def _load(self, content: bytes, otherwise: str) -> Any:
+    def _load(self, content: bytes) -> Any:
         """The cache, or None if TensorRT would not build with it."""
         config = self._builder.create_builder_config()
         with self._logger.set_aside() as reasons:
@@ -104,13 +99,10 @@ class SharedTimingCache(TimingCache):
                 f"{str(self._path)!r} is no timing cache of this TensorRT, and was left as it is. "
                 "Give --timing-cache another file.",
             )
-        self._warn(otherwise, reasons)
+        reason = " ".join(reasons) or "It gave no reason."
+        # First, since the terminal shows only the first few warnings.
+        self._logger.warnings.insert(0, f"The timing cache {self._path.name!r} was not used. TensorRT: {reason}")
         return None
-
-    def _warn(self, what: str, reasons: list[str]) -> None:
-        """First, since the terminal shows only the first few warnings."""
-        reason = reasons[0] if reasons else "It gave no reason."
-        self._logger.warnings.insert(0, f"The timing cache {self._path.name!r} {what}. TensorRT: {reason}")
 
 
 def _serialized(cache: Any) -> bytes:

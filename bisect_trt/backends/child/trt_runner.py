@@ -177,10 +177,6 @@ class TrtRunner:
         config = self._config(job, network, timings.file() if timings else None)
         self._add_profile(config, network, job["profile"], feeds)
         plan = self.builder.build_serialized_network(network, config)
-        if plan is None and job["cached"] and "cache" in self._errors("").lower():
-            # TensorRT 8.6 can trip over the search's own timing cache, which the user's build does not have.
-            self.logger.errors.clear()
-            return self._build(job | {"cached": False}, feeds, stage)
         if plan is None:
             raise Failed("build_error", self._errors("The builder gave no engine."), shapes=_shapes(network))
         if timings:
@@ -205,9 +201,10 @@ class TrtRunner:
 
     def _config(self, job: dict[str, Any], network: Any, timing_cache: str | None = None) -> Any:
         keywords = self._resolved(job["config"]["create_config"])
-        config = self.polygraphy.CreateConfig(profiles=[], load_timing_cache=timing_cache, **keywords)(
-            self.builder, network
-        )
+        create = self.polygraphy.CreateConfig(profiles=[], load_timing_cache=timing_cache, **keywords)
+        # TensorRT 8.6 logs of every cache that it "will not be used", and then uses it. That is no error of the build.
+        with self.logger.set_aside() if timing_cache else contextlib.nullcontext():
+            config = create(self.builder, network)
         trt_setup.configure(self.trt, network, config, job["config"])
         # The inspector names layers' types and tactics only at this verbosity, which changes no choice of the builder.
         config.profiling_verbosity = self.trt.ProfilingVerbosity.DETAILED
@@ -370,6 +367,7 @@ def _make_logger(trt: Any) -> Any:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
             self.warnings: list[str] = []
+            self.quiet = False
 
         def log(self, severity: Any, message: str) -> None:
             rank = int(severity)
@@ -379,17 +377,19 @@ def _make_logger(trt: Any) -> Any:
                 self.warnings.append(message)
             else:
                 return
-            with contextlib.suppress(OSError, UnicodeError):
-                print(f"[{'FEW'[rank]}] {message}", file=sys.stderr, flush=True)
+            if not self.quiet:
+                with contextlib.suppress(OSError, UnicodeError):
+                    print(f"[{'FEW'[rank]}] {message}", file=sys.stderr, flush=True)
 
         @contextlib.contextmanager
         def set_aside(self) -> Iterator[list[str]]:
-            """Collect messages apart, so that they become no part of a build's failure."""
-            kept = self.errors, self.warnings
+            """Collect messages apart, so that they become no part of a build's failure or its log."""
+            kept = self.errors, self.warnings, self.quiet
             self.errors = self.warnings = []
+            self.quiet = True
             try:
                 yield self.errors
             finally:
-                self.errors, self.warnings = kept
+                self.errors, self.warnings, self.quiet = kept
 
     return Logger()
