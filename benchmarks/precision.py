@@ -19,7 +19,8 @@ import bisect_trt
 from bisect_trt.backends import backend_named
 from bisect_trt.backends.pool import Pool
 from bisect_trt.compare.metrics import relative_error
-from bisect_trt.config.build import BuildConfig, holding_in_fp32
+from bisect_trt.config.build import BuildConfig, holding_in_fp32, parsed
+from bisect_trt.config.command import read_command
 from bisect_trt.core.clock import Clock
 from bisect_trt.model.load import load_model
 from bisect_trt.model.operators import PRODUCTS
@@ -82,13 +83,19 @@ def compare(name, folder, report, prober, quick):
     mixed = MixedPrecision(model, FLOAT16)
     plans = {"the plan": {node.name for node in report.precision.kept}, peer["tool"]: set(peer["kept"])}
     for label, keep in list(plans.items())[: 1 if quick else 2]:
-        base = BuildConfig(fp16=True, tf32="--noTF32" not in report.workaround.flags)
-        config = holding_in_fp32(base, layers_of(mixed, keep)) if weak else BuildConfig()
+        config = given_flags(report) if weak else BuildConfig()
+        if weak and label != "the plan":
+            config = holding_in_fp32(BuildConfig(fp16=True, tf32=config.tf32), layers_of(mixed, keep))
         products = sum(node.op_type in PRODUCTS for node in model.nodes if node.name in keep)
         found = measure(prober, repaired if label == "the plan" else mixed.convert(keep), config, samples, expected)
         print(f"{label}: {len(keep)} nodes in fp32 ({products} products), {found}", flush=True)
         if label == "the plan" and weak and not quick:
             print("its flags on the original file:", measure(prober, model, config, samples, expected), flush=True)
+
+
+def given_flags(report):
+    """The build that a user gets by pasting the report's flags."""
+    return parsed(bisect_trt.Options(**read_command(" ".join(["trtexec", *report.workaround.flags])).options))
 
 
 def float_products(graph):

@@ -1,6 +1,9 @@
 """How a plan is proved and corrected on a builder that picks types itself, played by a stand-in."""
 
+import runpy
+import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -27,12 +30,15 @@ from bisect_trt.studies.precision.study import PrecisionStudy, simulate
 
 
 class WeaklyTyped:
-    """A builder whose plans are `loss` times further off than in true fp16, with engines of a given size."""
+    """A builder whose plans are `loss` times further off than in true fp16, with engines of a given size.
+
+    `pinned_size` is that of an engine whose flags hold layers in fp16, and None if such a build fails.
+    """
 
     runtime, kind = TensorRT("8.6.0", members=["BuilderFlag.FP16"]), TensorRT
 
-    def __init__(self, loss=1, half_size=2**22):
-        self.loss, self.half_size = loss, half_size
+    def __init__(self, loss=1, half_size=2**22, pinned_size=None, half_latency=1e-3):
+        self.loss, self.half_size, self.pinned_size, self.half_latency = loss, half_size, pinned_size, half_latency
 
     def start(self, request):
         return SimpleNamespace(done=lambda: True, result=self.run(request))
@@ -40,13 +46,19 @@ class WeaklyTyped:
     def run(self, request):
         (feeds,) = request.samples
         graph, config = request.graph, request.config
+        types = config.layer_precisions or {}
+        size = self.pinned_size if "fp16" in types.values() else self.half_size if config.fp16 else 2**23
+        if size is None:
+            return Result("build_error", "No implementation obeys the constraints.")
         exact = MixedPrecision(graph, FLOAT16)
-        graphs = exact.convert(exact.nodes), to_half(graph, keep=config.layer_precisions or ())
+        graphs = exact.convert(exact.nodes), to_half(graph, keep=[name for name in types if types[name] == "fp32"])
         with np.errstate(all="ignore"):
             right, rounded = (ReferenceEvaluator(to_model(item)).run(None, feeds)[0] for item in graphs)
         loss = self.loss if config.layer_precisions else 1
         outputs = {"y": right + loss * (rounded - right) if config.fp16 else right}
-        return Result("ran", variants=[(outputs, 1)], engine_bytes=self.half_size if config.fp16 else 2**23)
+        return Result(
+            "ran", variants=[(outputs, 1)], engine_bytes=size, latency=self.half_latency if config.fp16 else 2e-3
+        )
 
 
 def on_weakly_typed(builder, budget, tmp_path):
@@ -63,12 +75,31 @@ def on_weakly_typed(builder, budget, tmp_path):
     return report
 
 
+@pytest.mark.parametrize("pinned_size", [None, 2**23])
 @pytest.mark.parametrize(("size", "verified"), [(2**22, True), (2**23, False)])
-def test_an_engine_as_large_as_fp32s_proves_nothing(tmp_path, size, verified):
-    report = on_weakly_typed(WeaklyTyped(half_size=size), "l2=1e-2", tmp_path)
+def test_an_engine_as_large_as_fp32s_proves_nothing(tmp_path, size, verified, pinned_size):
+    report = on_weakly_typed(WeaklyTyped(half_size=size, pinned_size=pinned_size), "l2=1e-2", tmp_path)
     assert report.workaround.verified == verified
     assert ("does use 16 bits" if verified else "chose fp32 for most layers") in " ".join(report.precision.explanation)
     assert "--layerPrecisions=square1:fp32,mean1:fp32,root1:fp32" in report.workaround.flags
+
+
+def test_a_builder_that_chooses_fp32_is_told_to_keep_the_products_in_fp16(tmp_path, monkeypatch):
+    report = on_weakly_typed(WeaklyTyped(half_size=2**23, pinned_size=2**22), "l2=1e-2", tmp_path)
+    assert report.workaround.verified
+    assert "first chose fp32" in " ".join(report.precision.explanation)
+    for line in (" ".join(report.workaround.flags), (tmp_path / "weakly_typed.sh").read_text()):
+        assert all(words in line for words in ("--layerPrecisions=a:fp16,", "square1:fp32", "Constraints=obey"))
+    monkeypatch.setitem(sys.modules, "tensorrt", trt := MagicMock())
+    layers = [SimpleNamespace(name=name, num_outputs=0, precision=None) for name in ("a", "square1", "other")]
+    runpy.run_path(tmp_path / "weakly_typed.py")["hold_in_fp32"](layers, MagicMock())
+    assert [layer.precision for layer in layers] == [trt.float16, trt.float32, None]
+
+
+@pytest.mark.parametrize(("latency", "said"), [(1e-3, False), (3e-3, True)])
+def test_a_plan_that_is_slower_than_fp32_is_called_that(tmp_path, latency, said):
+    report = on_weakly_typed(WeaklyTyped(half_latency=latency), "l2=1e-2", tmp_path)
+    assert ("no faster than fp32" in " ".join(report.precision.explanation)) == said
 
 
 def test_a_plan_is_corrected_for_an_engine_that_loses_more_than_the_simulation(tmp_path):

@@ -20,7 +20,7 @@ from ...model.save import save_model
 from ...model.values import FLOAT16
 from ...probe.checker import Checker
 from .engines import Engine
-from .proof import Proof, weakly_typed_config
+from .proof import Proof, pinned_products, weakly_typed_config
 from .repairs import Proposal, Repairs
 
 MODEL = "workaround.onnx"
@@ -30,6 +30,7 @@ _SCRIPT = '''"""For TensorRT 8 and 10. Parse {model}, then call hold_in_fp32 bef
 import tensorrt as trt
 
 LAYERS = {layers}
+PRODUCTS_IN_16_BITS = {products}
 
 
 def hold_in_fp32(network, config):
@@ -38,6 +39,8 @@ def hold_in_fp32(network, config):
             layer.precision = trt.float32
             for index in range(layer.num_outputs):
                 layer.set_output_type(index, trt.float32)
+        elif layer.name in PRODUCTS_IN_16_BITS:
+            layer.precision = trt.{half}
 '''
 
 
@@ -78,7 +81,7 @@ def precision_record(
         record.files = [name for name in _SETTINGS if (directory / name).exists()]
         if not proposal.minimal:
             record.explanation.append("The model is too slow to try each node singly, so the plan may not be minimal.")
-        record.explanation += filter(None, [proof.evidence])
+        record.explanation += filter(None, [proof.evidence, _no_gain(proof)])
     if repairs.half == FLOAT16 and budget.spent(repairs.scores) > 1 and (scores := repairs.bf16_scores()):
         record.explanation.append(
             f"bf16 meets the budget with no node in fp32 ({scores_text(scores)} in simulation). "
@@ -95,9 +98,9 @@ def hand_back(report: Report, checker: Checker, repairs: Repairs, as_is: Engine 
         return Workaround(False, tried=proof.tried or nothing)
     config = engine.request.config if engine else checker.config
     save_model(proposal.graph, report.directory / MODEL)
-    if proposal.layers:
+    if proposal.layers or pinned_products(config, proposal):
         weak = weakly_typed_config(dataclasses.replace(config, strongly_typed=False), repairs, proposal)
-        _write_layer_settings(report, weak, proposal.layers)
+        _write_layer_settings(report, weak, proposal)
     workaround = Workaround(
         proof.checked == "run",
         MODEL,
@@ -112,6 +115,13 @@ def hand_back(report: Report, checker: Checker, repairs: Repairs, as_is: Engine 
             measured.measurement("").latency_ms for measured in (engine, as_is)
         )
     return workaround
+
+
+def _no_gain(proof: Proof) -> str | None:
+    plan, full = (engine and engine.latency for engine in (proof.engine, proof.fp32))
+    if not plan or not full or plan < full:
+        return None
+    return "On this machine the plan is no faster than fp32. Unless its size matters, build in fp32."
 
 
 def _measured(name: str, engine: Engine | None) -> Sequence[Measurement]:
@@ -129,7 +139,7 @@ def _changes(repairs: Repairs, proposal: Proposal) -> list[str]:
     return changes
 
 
-def _write_layer_settings(report: Report, config: BuildConfig, layers: list[str]) -> None:
+def _write_layer_settings(report: Report, config: BuildConfig, proposal: Proposal) -> None:
     line = shlex.join(["trtexec", f"--onnx={MODEL}", *trtexec_flags(config)])
     (report.directory / _SETTINGS[0]).write_text(f'{line} "$@"\n', encoding="utf-8")
     switches = [name.upper() for name in ("fp16", "bf16", "int8", "fp8") if getattr(config, name)]
@@ -137,7 +147,9 @@ def _write_layer_settings(report: Report, config: BuildConfig, layers: list[str]
     flags += [] if config.tf32 else ["clear_flag(trt.BuilderFlag.TF32)"]
     script = _SCRIPT.format(
         model=MODEL,
-        layers=pprint.pformat(layers, width=110, compact=True),
+        layers=pprint.pformat(proposal.layers, width=110, compact=True),
+        products=pprint.pformat(pinned_products(config, proposal), width=100, compact=True),
+        half="bfloat16" if config.bf16 else "float16",
         flags="".join(f"    config.{flag}\n" for flag in flags),
     )
     (report.directory / _SETTINGS[1]).write_text(script, encoding="utf-8")

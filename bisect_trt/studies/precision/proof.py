@@ -7,9 +7,11 @@ import logging
 from dataclasses import dataclass, field
 
 from ...config.build import BuildConfig, holding_in_fp32
+from ...config.values import parse_types
 from ...core.results import Checked
 from ...core.text import counted, scores_text, size_text
 from ...model.build_config import with_quantized_flags
+from ...model.float_types import FORMAT_NAMES
 from ...model.graph import Graph
 from ...model.values import BFLOAT16, FLOAT16, HALF_TYPES
 from ...probe.checker import Checker
@@ -47,6 +49,12 @@ def weakly_typed_config(config: BuildConfig, repairs: Repairs, proposal: Proposa
     return holding_in_fp32(config, proposal.layers) if proposal.layers else config
 
 
+def pinned_products(config: BuildConfig, proposal: Proposal) -> list[str]:
+    """The plan's products that these flags hold in 16 bits."""
+    types = parse_types(config.layer_precisions)
+    return [name for name in proposal.products if name in types]
+
+
 class Prover:
     """`last` is the latest plan that was tried, with its engine, whether or not it met the budget."""
 
@@ -56,6 +64,7 @@ class Prover:
         self._repairs = repairs
         self._engines = engines
         self._budget = repairs.simulation.budget
+        self._pins_products = False
 
     def as_is(self, plan_meanwhile: bool) -> Engine:
         """The untouched model's engine. While it builds in the background, a first plan can be made and built."""
@@ -78,14 +87,29 @@ class Prover:
         config = dataclasses.replace(checker.config, tf32=checker.config.tf32 and tf32)
         if runtime.picks_types(config):
             config = weakly_typed_config(config, self._repairs, proposal)
+            config = self._pinning(config, proposal) if self._pins_products else config
         else:
             config = runtime.after_conversion(config)
         if self.last and (self.last[0].kept, self.last[1].request.config) == (proposal.kept, config):
             return False
         _log.debug("%s gives %s in simulation", margin, proposal.scores)
         checker.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
-        self.last = proposal, self._engines.measure(self._engines.request(config, proposal.graph))
+        engine = self._engines.measure(self._engines.request(config, proposal.graph))
+        if runtime.picks_types(config) and proposal.products and not self._pins_products and _looks_like_fp32(engine):
+            checker.progress("Building the plan again, with its products held in 16 bits")
+            pinned = self._engines.measure(self._engines.request(self._pinning(config, proposal), proposal.graph))
+            if pinned.built and not _looks_like_fp32(pinned):
+                engine, self._pins_products = pinned, True
+        self.last = proposal, engine
         return True
+
+    def _pinning(self, config: BuildConfig, proposal: Proposal) -> BuildConfig:
+        """TensorRT 8.6 builds a whole fused region in fp32 if its 16-bit form fails, except for such layers."""
+        assert self._repairs.half is not None
+        pins = dict.fromkeys(proposal.products, FORMAT_NAMES[self._repairs.half])
+        return dataclasses.replace(
+            config, precision_constraints="obey", layer_precisions=pins | parse_types(config.layer_precisions)
+        )
 
     def prove(self, as_is: Engine, with_fp32: bool, backend_is_wrong: bool = False, lost_range: bool = False) -> Proof:
         """`with_fp32` measures an fp32 engine even if the proof does not need one.
@@ -147,12 +171,14 @@ class Prover:
     def _weigh_size(self, proof: Proof, engine: Engine, size: int) -> None:
         graph = engine.request.graph
         visible = _half_bytes(graph) > _VISIBLE_SAVING
-        if visible and not has_shrunk(size, graph):
+        if _looks_like_fp32(engine):
             proof.fp32 = proof.fp32 or self._fp32()
         full = (proof.fp32 and proof.fp32.size) or graph.weight_bytes + _half_bytes(graph)
         proof.checked = "run"
         if has_shrunk(size, graph, full):
             proof.evidence = f"The engine does use 16 bits: it takes {size_text(size)}, and fp32 {size_text(full)}."
+            if self._pins_products:
+                proof.evidence += " The flags hold the other products in 16 bits, since the builder first chose fp32."
         elif visible:
             proof.checked = "build"
             proof.evidence = (
@@ -183,6 +209,11 @@ def _wider(margin: Margin, gap: float) -> Margin:
     if gap > _MOST_ROUNDING_GAP:
         return Margin(2 * margin.gain, 8 * margin.headroom)
     return Margin(max(gap, margin.gain) * Margin().gain, margin.headroom)
+
+
+def _looks_like_fp32(engine: Engine) -> bool:
+    graph = engine.request.graph
+    return engine.size is not None and _half_bytes(graph) > _VISIBLE_SAVING and not has_shrunk(engine.size, graph)
 
 
 def has_shrunk(size: int, graph: Graph, full: int | None = None) -> bool:

@@ -16,6 +16,7 @@ from ...model.case import Case
 from ...model.flatten import flatten
 from ...model.float_types import FloatTypes
 from ...model.graph import Graph
+from ...model.operators import PRODUCTS
 from ...model.precision import ConversionError, MixedPrecision
 from ...model.values import BFLOAT16, FLOAT16, FLOAT32, HALF_TYPES
 from ...reference.walk import Reference
@@ -31,12 +32,16 @@ VISIBLE_LOSS = 2e-2
 
 @dataclass
 class Proposal:
-    """`graph` is explicitly typed, and `layers` are the nodes that a weakly typed builder has to be told about."""
+    """`graph` is explicitly typed, and `layers` are the nodes that a weakly typed builder has to be told about.
+
+    `products` are the matrix products and convolutions that stay in 16 bits.
+    """
 
     graph: Graph
     margin: Margin
     scores: Scores = field(default_factory=dict)
     layers: list[str] = field(default_factory=list)
+    products: list[str] = field(default_factory=list)
     kept: list[KeptNode] = field(default_factory=list)
     causes: dict[str, Cause] = field(default_factory=dict)
     sentences: list[str] = field(default_factory=list)
@@ -147,6 +152,9 @@ class Repairs:
         proposal.sentences += reasons.sentences()
         proposal.kept += [_kept(planner.mixed.origins[name], reasons.of(name)) for name in reasons.kept]
         proposal.layers = layers_of(planner.mixed, plan.keep)
+        if not proposal.graph.quantized:
+            products = {name for name, found in planner.mixed.nodes.items() if found.node.op_type in PRODUCTS}
+            proposal.products = layers_of(planner.mixed, products - {*plan.keep})
         return proposal
 
     def _planner(self, graph: Graph, half: np.dtype) -> Planner:
