@@ -9,12 +9,16 @@ import random
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
 from bisect_trt.backends.child.timing_cache import SharedTimingCache
-from bisect_trt.backends.child.trt_runner import _make_logger
+from bisect_trt.backends.child.trt_runner import TrtRunner, _make_logger
 from bisect_trt.backends.child.wire import Failed
+from bisect_trt.backends.tensorrt import TensorRT
+from bisect_trt.config.build import BuildConfig
+from bisect_trt.config.disabled import disabled
 
 
 def content(*layers, gpu="H100"):
@@ -112,6 +116,16 @@ def test_a_build_that_times_nothing_and_ends_first_does_not_keep_the_others_timi
     scan.build()
     untouched.finish("conv")
     assert Process(path).start() == {"conv"}
+
+
+def test_what_tensorrt_logs_of_the_cache_is_no_part_of_a_failed_build(path, capsys):
+    process, runner = Process(path), MagicMock(_resolved=lambda value: value)
+    runner.logger = process.logger
+    runner.polygraphy.CreateConfig.return_value = lambda *_: process.create_timing_cache(content("conv"))
+    config = TensorRT("8.6.0").worker_config(BuildConfig(), {}) | disabled(BuildConfig())
+    assert TrtRunner._config(runner, {"config": config, "unfused": False}, MagicMock(), str(path)).layers == {"conv"}
+    process.logger.log(1, "No implementation")
+    assert (process.logger.errors, capsys.readouterr().err) == (["No implementation"], "[E] No implementation\n")
 
 
 @pytest.mark.parametrize(("saved", "known"), [(content("conv"), {"conv"}), (b"notes", set())])
