@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...config.build import BuildConfig, holding_in_fp32
@@ -66,13 +67,14 @@ class Prover:
         self._budget = repairs.simulation.budget
         self._pins_products = False
 
-    def as_is(self, plan_meanwhile: bool) -> Engine:
-        """The untouched model's engine. While it builds in the background, a first plan can be made and built."""
+    def as_is(self, *meanwhile: Callable[[], object]) -> Engine:
+        """The untouched model's engine. Each step in `meanwhile` is taken if it is still building by then."""
         request = self._engines.request(self._checker.config)
         self._checker.progress("Building the untouched model")
         pending = self._checker.prober.start(request)
-        if plan_meanwhile and not pending.done():
-            self.attempt(Margin())
+        for step in meanwhile:
+            if not pending.done():
+                step()
         engine = self._engines.measure(request, pending.result)
         self._engines.time(engine)
         return engine

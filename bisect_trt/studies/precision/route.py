@@ -9,11 +9,12 @@ from ...compare.accuracy import Budget
 from ...compare.metrics import distance
 from ...core.clock import OutOfTime
 from ...core.results import Diagnosis, Report, Workaround
-from ...core.text import scores_text
+from ...core.text import UNCONFIRMED, scores_text
 from ...model.precision import ConversionError
 from ...probe.checker import Checker
 from ...reference.kernels import CannotRun
 from ...reference.ranges import Narrowing, leaves_range
+from ...reference.recording import Recording
 from ..locate.effects import Effects, Hypothesis
 from ..locate.fault import Fault
 from ..locate.investigation import Investigation
@@ -71,7 +72,8 @@ class PrecisionRoute:
         checker, samples, prover = self._checker, self._samples, self._prover
         if self._repairs.error_in_range is None:
             return False
-        as_is = self._as_is = prover.as_is(plan_meanwhile=True)
+        # The plan goes second. Begun together, two builds of one model time the same layers at once, and both crawl.
+        as_is = self._as_is = prover.as_is(self._show_range_early, lambda: prover.attempt(Margin()))
         if as_is.scores is None or self._repairs.simulation.budget.spent(as_is.scores) <= 1:
             return False
         samples.screen()
@@ -103,7 +105,7 @@ class PrecisionRoute:
         """For a run with no fault so far: a loss beyond the budget is one, although rounding explains it."""
         if self._budget is None:
             return []
-        as_is = self._as_is = self._as_is or self._prover.as_is(plan_meanwhile=False)
+        as_is = self._as_is = self._as_is or self._prover.as_is()
         if as_is.scores is None or self._budget.spent(as_is.scores) <= 1:
             return []
         found = self._repairs.simulation.score_each(map(as_is.outputs, range(len(as_is.results))))
@@ -131,7 +133,7 @@ class PrecisionRoute:
             clear_harmless_range(investigation.rows)
         try:
             if repair:
-                self._as_is = self._as_is or self._prover.as_is(plan_meanwhile=False)
+                self._as_is = self._as_is or self._prover.as_is()
                 self._proof = self._proof or self._prover.prove(self._as_is, False, lost_range=bool(faults))
                 report.workaround = hand_back(report, self._checker, repairs, self._as_is, self._proof)
             proof = self._proof or Proof()
@@ -159,10 +161,27 @@ class PrecisionRoute:
         investigation.run()
         return investigation
 
-    def _range_fault(self, index: int, proposal: Proposal, engine: Engine, known: Investigation) -> Fault | None:
-        checker, recording, as_is = self._checker, self._samples.recording(index), self._as_is
-        assert as_is is not None
-        precision, named = checker.judge.precision, {node.name: node for node in recording.graph.nodes}
+    def _show_range_early(self) -> None:
+        """Name the node from the sample that is likely to fail. The prober remembers the builds for `_range_fault`."""
+        samples, simulation = self._samples, self._repairs.simulation
+        each = enumerate(simulation.score_each(self._repairs.results))
+        missed = [index for index, scores in each if simulation.budget.spent(scores) > 1]
+        proposal = self._repairs.propose(Margin())
+        if not missed or proposal is None:
+            return
+        recording = samples.recording(min(missed, key=samples.cases.size))
+        if (hypothesis := self._hypothesis(recording, proposal)) is None:
+            return
+        builder = self._quick_checker()
+        effects = Effects(recording, self._checker.judge.compare(recording.case, recording.lookup))
+        fault = range_fault(builder, builder.cutter(recording), effects, hypothesis, latent=False, whole_way=True)
+        if fault is not None:
+            self._checker.progress(f"{UNCONFIRMED}{fault.cause!r}")
+            Locator(builder).shrink_repro(fault)
+
+    def _hypothesis(self, recording: Recording, proposal: Proposal) -> Hypothesis | None:
+        """The plan's nodes at which this sample leaves the range, in the same direction as at the first of them."""
+        precision, named = self._checker.judge.precision, {node.name: node for node in recording.graph.nodes}
         starts = {cause.node: cause.kind for cause in proposal.causes.values()}
         blames = {
             node: "underflow" if starts[name] == "underflow" else "overflow"
@@ -174,7 +193,20 @@ class PrecisionRoute:
             return None
         blame = next(iter(blames.values()))
         hook = Narrowing(precision, {named[name] for name in proposal.layers if name in named}, saturate=True)
-        hypothesis = Hypothesis([node for node in blames if blames[node] == blame], hook, blame)  # type: ignore[arg-type]
+        return Hypothesis([node for node in blames if blames[node] == blame], hook, blame)  # type: ignore[arg-type]
+
+    def _quick_checker(self) -> Checker:
+        """Lost range needs no one kernel, and timing the fp16 ones can take a minute even for a few nodes."""
+        checker = self._checker
+        if checker.runtime.is_tensorrt and checker.config.opt_level is None:
+            return checker.with_config(dataclasses.replace(checker.config, opt_level=0))
+        return checker
+
+    def _range_fault(self, index: int, proposal: Proposal, engine: Engine, known: Investigation) -> Fault | None:
+        checker, recording, as_is = self._checker, self._samples.recording(index), self._as_is
+        assert as_is is not None
+        if (hypothesis := self._hypothesis(recording, proposal)) is None:
+            return None
         effects = Effects(recording, checker.judge.compare(recording.case, recording.lookup))
         actual = as_is.outputs(index)
         # A single node always overflows once its result is an output. That shows the model's fault only if the whole
@@ -186,11 +218,8 @@ class PrecisionRoute:
             as_simulated = distance(simulated, actual) < distance(exact, actual) / 2
             borne_out = as_simulated or effects.explains(hypothesis, actual)
         faulty = {node.position[0] for fault in known.faults for node in fault.members}
-        # Lost range needs no one kernel, and timing the fp16 ones can take a minute even for a few nodes.
-        builders = [checker]
-        if checker.runtime.is_tensorrt and checker.config.opt_level is None and not known.faults:
-            builders.insert(0, checker.with_config(dataclasses.replace(checker.config, opt_level=0)))
-        for builder in builders:
+        quick = checker if known.faults else self._quick_checker()
+        for builder in [checker] if quick is checker else [quick, checker]:
             fault = range_fault(builder, builder.cutter(recording), effects, hypothesis, False, not borne_out, faulty)
             if fault is not None:
                 self._range_checker = builder

@@ -99,7 +99,10 @@ class PrecisionStudy:
     def run(self, names: Sequence[str]) -> None:
         report, repairs, engines = self._report, self._repairs, self._engines
         prover = Prover(self._checker, repairs, engines) if engines else None
-        as_is = prover.as_is(plan_meanwhile=self._budget.spent(repairs.scores) > _CLEAR_MISS) if prover else None
+        as_is = None
+        if prover is not None:
+            needs_plan = self._budget.spent(repairs.scores) > _CLEAR_MISS
+            as_is = prover.as_is(lambda: needs_plan and prover.attempt(Margin()))
         results = self._decisive_results(as_is)
         miscomputed = self._give_verdict(as_is, results, names)
         proof = Proof()
