@@ -39,6 +39,7 @@ class WeaklyTyped:
 
     def __init__(self, loss=1, half_size=2**22, pinned_size=None, half_latency=1e-3):
         self.loss, self.half_size, self.pinned_size, self.half_latency = loss, half_size, pinned_size, half_latency
+        self.builds, self._kept = [], {}
 
     def start(self, request):
         return SimpleNamespace(done=lambda: True, result=self.run(request))
@@ -47,6 +48,9 @@ class WeaklyTyped:
         (feeds,) = request.samples
         graph, config = request.graph, request.config
         types = config.layer_precisions or {}
+        if self._kept.get(request.slot) != (graph, config):
+            self._kept[request.slot] = graph, config
+            self.builds.append("pinned" if "fp16" in types.values() else "plan" if types else "plain")
         size = self.pinned_size if "fp16" in types.values() else self.half_size if config.fp16 else 2**23
         if size is None:
             return Result("build_error", "No implementation obeys the constraints.")
@@ -94,6 +98,14 @@ def test_a_builder_that_chooses_fp32_is_told_to_keep_the_products_in_fp16(tmp_pa
     layers = [SimpleNamespace(name=name, num_outputs=0, precision=None) for name in ("a", "square1", "other")]
     runpy.run_path(tmp_path / "weakly_typed.py")["hold_in_fp32"](layers, MagicMock())
     assert [layer.precision for layer in layers] == [trt.float16, trt.float32, None]
+
+
+@pytest.mark.parametrize("pinned_size", [None, 2**23])
+@pytest.mark.parametrize(("loss", "plans"), [(1, 1), (2, 2)])
+def test_holding_the_products_costs_one_build_if_it_does_not_help(tmp_path, loss, plans, pinned_size):
+    builder = WeaklyTyped(loss, half_size=2**23, pinned_size=pinned_size)
+    on_weakly_typed(builder, "l2=8e-4", tmp_path)
+    assert (builder.builds.count("plan"), builder.builds.count("pinned")) == (plans, 1)
 
 
 @pytest.mark.parametrize(("latency", "said"), [(1e-3, False), (3e-3, True)])

@@ -65,7 +65,7 @@ class Prover:
         self._repairs = repairs
         self._engines = engines
         self._budget = repairs.simulation.budget
-        self._pins_products = False
+        self._pins_products: bool | None = None  # None until that has been tried.
 
     def as_is(self, *meanwhile: Callable[[], object]) -> Engine:
         """The untouched model's engine. Each step in `meanwhile` is taken if it is still building by then."""
@@ -97,11 +97,13 @@ class Prover:
         _log.debug("%s gives %s in simulation", margin, proposal.scores)
         checker.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
         engine = self._engines.measure(self._engines.request(config, proposal.graph))
-        if runtime.picks_types(config) and proposal.products and not self._pins_products and _looks_like_fp32(engine):
+        can_pin = runtime.picks_types(config) and proposal.products and self._pins_products is None
+        if can_pin and _looks_like_fp32(engine):
             checker.progress("Building the plan again, with its products held in 16 bits")
-            pinned = self._engines.measure(self._engines.request(self._pinning(config, proposal), proposal.graph))
-            if pinned.built and not _looks_like_fp32(pinned):
-                engine, self._pins_products = pinned, True
+            request = self._engines.request(self._pinning(config, proposal), proposal.graph)
+            pinned = self._engines.measure(dataclasses.replace(request, slot="pinned plan"))
+            self._pins_products = pinned.built and not _looks_like_fp32(pinned)
+            engine = pinned if self._pins_products else engine
         self.last = proposal, engine
         return True
 
