@@ -131,6 +131,17 @@ def test_a_cut_that_hangs_does_not_hold_up_the_search_for_another_fault(run, mon
     assert_exact(report, report.findings[0], ["n5"], "crash")
 
 
+def test_each_crash_finds_a_worker_that_was_started_before_it(planted, tmp_path):
+    python, case = planted({"effect": "crash", "nodes": ["n1"]}), Case(Graph.of_model(random_graph(0, 4)), INPUTS)
+    pool = Pool(OrtCpu, BuildConfig(), tmp_path, Clock(), str(python), [])
+    pool.overlap_builds()
+    with contextlib.closing(prober.Prober(pool)) as backend:
+        assert backend.start(Request.of(case, BuildConfig(), keep=True)).result.status == "crash"
+        for crashes in (2, 3, 4):
+            assert backend.run(Request.of(case, BuildConfig())).status == "crash"
+            assert len(list(tmp_path.glob("worker-*.log"))) == crashes + 1
+
+
 def test_a_build_that_was_given_up_early_is_no_answer_to_a_request_that_waits(planted, tmp_path, monkeypatch):
     monkeypatch.setattr(prober, "_OPTIONAL_TIMEOUT", 1)
     monkeypatch.setattr(prober, "BUILD_TIMEOUT", 2)

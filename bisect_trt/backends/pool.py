@@ -69,11 +69,13 @@ class Pool:
 
     def worker(self, role: str = "search") -> Worker:
         """The worker in this role, started again if it has ended."""
+        spare = self._workers.get("background")
+        if role == "search" and spare is not None and not spare.busy:
+            spare = self.worker("background")  # What crashed the untouched model will crash its cuts too.
         worker = self._workers.get(role)
         if worker is None or (not worker.alive and worker.stage != "start"):
             log = self.scratch / f"worker-{next(self._numbers)}.log"
             worker = Worker(self._python, self.kind, self.plugins, log, self.clock, self._environment)
-            spare = self._workers.get("background")
             if role == "search" and spare is not None and spare.alive and not spare.busy:
                 # After a crash, go on in the worker that is warm, and let the new one load meanwhile.
                 worker, self._workers["background"] = spare, worker
