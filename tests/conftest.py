@@ -13,6 +13,7 @@ import pytest
 
 from bisect_trt import Options
 from bisect_trt.api import bisect_with
+from bisect_trt.backends.pool import Pool
 from bisect_trt.cli import main
 from bisect_trt.run import execute
 
@@ -23,6 +24,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # In this process, a run sees what a test has patched, and need not import onnx again.
 bisect = partial(bisect_with, execute)
+
+
+def force_overlap(monkeypatch):
+    """Builds overlap only on a GPU, so here they are made to."""
+    monkeypatch.setattr(Pool, "can_overlap", lambda self, weight_bytes: True)
 
 
 @pytest.fixture

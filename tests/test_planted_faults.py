@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx.utils
 import pytest
+from conftest import force_overlap
 from faults import repro_nodes
 from graphs import chain, normal, parse, random_graph
 from onnx import helper
@@ -366,8 +367,7 @@ def test_the_kind_is_the_models_own_where_a_cut_goes_wrong_in_another_way(run):
 
 @pytest.mark.parametrize(("effect", "kind"), [("shift", "mismatch"), ("crash", "crash")])
 def test_overlapped_builds_give_the_same_answer(run, monkeypatch, effect, kind):
-    """Builds overlap only on a GPU, so here they are made to."""
-    monkeypatch.setattr(Pool, "can_overlap", lambda self, weight_bytes: True)
+    force_overlap(monkeypatch)
     report = run(random_graph(1, 12), INPUTS, [{"effect": effect, "nodes": ["n7"]}])
     (finding,) = report.findings
     assert_exact(report, finding, ["n7"], kind)

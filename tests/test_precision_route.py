@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from conftest import bisect
+from conftest import bisect, force_overlap
 from graphs import normal, parse
 from test_precision import STRICT, norm, sentences, transformer, true_error
 
 from bisect_trt import Options
-from bisect_trt.backends.pool import Pool
 from bisect_trt.core.text import UNCONFIRMED
 from bisect_trt.probe.prober import PendingResult
 from bisect_trt.studies.locate.scan import Scan
@@ -33,23 +32,18 @@ def test_the_main_command_goes_from_many_overflows_straight_to_the_plan(run):
     assert all(row.simulated for row in report.rows)
 
 
-@pytest.fixture
 def slow_untouched_build(monkeypatch):
-    """Builds overlap only on a GPU, so here they are made to, and all the work that can be done meanwhile is."""
-
-    def start():
-        monkeypatch.setattr(Pool, "can_overlap", lambda self, weight_bytes: True)
-        monkeypatch.setattr(PendingResult, "done", lambda self: False)
-
-    return start
+    """All the work that can be done while the untouched model builds is done then."""
+    force_overlap(monkeypatch)
+    monkeypatch.setattr(PendingResult, "done", lambda self: False)
 
 
-def test_an_overflow_is_named_before_the_plan_is_built_at_no_cost(run, saved, planted, tmp_path, slow_untouched_build):
+def test_an_overflow_is_named_before_the_plan_is_built_at_no_cost(run, saved, planted, tmp_path, monkeypatch):
     model, phases = transformer(blocks=1), []
     harmless = {name: array * 1e-3 for name, array in sentences(1)[0].items()}
     samples = [harmless, *sentences(2)]
     in_turn = run(model, samples, STRICT, fp16=True, workaround=True)
-    slow_untouched_build()
+    slow_untouched_build(monkeypatch)
     options = Options(backend="ort:cpu", python=planted(*STRICT), fp16=True, workaround=True)
     report = bisect(saved(model), samples, tmp_path / "overlapped", options, lambda phase, _: phases.append(phase))
     assert [sample.verdict for sample in report.samples] == ["agree", "fault", "fault"]
@@ -58,8 +52,8 @@ def test_an_overflow_is_named_before_the_plan_is_built_at_no_cost(run, saved, pl
     assert f"{UNCONFIRMED}'square1' (Pow)" in phases[:plan]
 
 
-def test_an_early_repro_is_no_finding_if_the_untouched_model_is_right(run, slow_untouched_build):
-    slow_untouched_build()
+def test_an_early_repro_is_no_finding_if_the_untouched_model_is_right(run, monkeypatch):
+    slow_untouched_build(monkeypatch)
     report = run(transformer(), sentences(1), [STRICT[0] | {"unless_outputs": ["y"]}], fp16=True)
     assert (report.verdict, report.findings) == ("agree", [])
 

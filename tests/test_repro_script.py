@@ -8,12 +8,12 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from conftest import force_overlap
 from faults import files
 from graphs import chain, normal, parse
 
 from bisect_trt.backends import script
 from bisect_trt.backends.onnxruntime import OrtTensorRT
-from bisect_trt.backends.pool import Pool
 from bisect_trt.backends.result import Result
 from bisect_trt.config.build import BuildConfig
 from bisect_trt.model.case import Case
@@ -120,7 +120,7 @@ def test_a_script_that_does_not_show_the_fault_is_not_verified(run, monkeypatch,
 
 
 def test_every_build_is_counted_and_a_script_started_ahead_verifies(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(Pool, "can_overlap", lambda self, weight_bytes: True)
+    force_overlap(monkeypatch)
     # A fault with a rate notes each build in the counter.
     report = run(parse("g (float[8] x) => (float[8] y) { y = Neg(x) }"), None, [at_neg("zero") | {"rate": 1}])
     assert report.findings[0].verified
