@@ -26,9 +26,9 @@ from bisect_trt import BisectError, Options
 from bisect_trt.backends import backend_named
 from bisect_trt.backends.pool import Pool
 from bisect_trt.probe.prober import Prober
-from bisect_trt.run import run_studies
-from bisect_trt.session import Session
-from bisect_trt.task import InterruptibleClock, Task
+from bisect_trt.run.commands import run_studies
+from bisect_trt.run.session import Session
+from bisect_trt.run.task import InterruptibleClock, Task
 
 
 class WarmProber(Prober):

@@ -4,8 +4,8 @@ from .api import bisect, precision
 from .core.errors import BisectError, InputError, SetupError
 from .core.results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
 from .core.version import VERSION as __version__
-from .options import Options
 from .report.folder import load_report
+from .run.options import Options
 
 __all__ = [
     "BisectError",

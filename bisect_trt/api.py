@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .core.errors import InputError, machine_errors
+from .core.progress import Progress
 from .core.results import Report
 from .core.signals import stop_handler
 from .core.text import quoted
-from .options import BISECT_ONLY, Options, PathLike, check_options, with_pasted
 from .report.folder import claim_folder, release_folder
-from .supervisor import scratch_folder, supervise
-from .task import Command, InterruptibleClock, Progress, Task
+from .run.options import BISECT_ONLY, Options, PathLike, check_options, with_pasted
+from .run.supervisor import scratch_folder, supervise
+from .run.task import Command, InterruptibleClock, Task
 
 if TYPE_CHECKING:
     from .data import Source

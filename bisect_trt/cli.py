@@ -21,11 +21,11 @@ from .core.results import Report
 from .core.signals import STOP_SIGNALS, stop_handler
 from .core.text import printable
 from .core.version import VERSION
-from .options import BISECT_ONLY, Options
 from .report.folder import DEFAULT_NAME, load_report, report_json
 from .report.terminal import make_console, print_report, progress_line
-from .supervisor import supervise
-from .task import Command
+from .run.options import BISECT_ONLY, Options
+from .run.supervisor import supervise
+from .run.task import Command
 
 _DESCRIPTION = """Find the first node that TensorRT gets wrong in an ONNX model, say why,
 and write a small verified repro."""
@@ -193,6 +193,9 @@ def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
         default=[],
         help="a budget, such as l2=1e-2, cosine=0.999, psnr=40 or top1=0.99" + " (default: l2=1e-2)" * precision,
     )
+    add("--metric", metavar="FILE.py:FUNCTION", action="append", default=[], help="your own score, for --accuracy")
+    add("--carry", metavar="OUTPUT=INPUT", action="append", default=[], help="feed an output back at each step")
+    add("--steps", metavar="N", type=int, help="how many steps --carry runs")
     add("--float-model", metavar="FILE", help="the original of a Q/DQ model, so that its weights count too")
     add("--version", action="version", version=f"bisect-trt {VERSION}")
 

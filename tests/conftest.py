@@ -15,7 +15,7 @@ from bisect_trt import Options
 from bisect_trt.api import bisect_with
 from bisect_trt.backends.pool import Pool
 from bisect_trt.cli import main
-from bisect_trt.run import execute
+from bisect_trt.run.commands import execute
 
 OLD_RUNTIME = "onnxruntime==1.23.2"
 

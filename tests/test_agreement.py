@@ -12,7 +12,7 @@ from test_rounding import STRICT, comparison
 from bisect_trt import load_report
 from bisect_trt.core.clock import OutOfTime
 from bisect_trt.core.formats import FP16
-from bisect_trt.probe.checker import Checker
+from bisect_trt.probe.bench import Bench
 from bisect_trt.probe.comparison import worst
 from bisect_trt.probe.cutter import Cutter
 from bisect_trt.reference.precision import Precision
@@ -149,7 +149,7 @@ def test_a_computed_mask_takes_no_blame_from_the_node_that_reads_it(run, node):
 
 def test_a_suspect_takes_no_blame_for_a_wrong_node_that_its_cut_brings_along(run, monkeypatch):
     """TensorRT 8 cannot be fed `spread`. `y` is wrong only in the whole model, so its cut fails by the other fault."""
-    monkeypatch.setattr(Checker, "cutter", lambda self, recording: Cutter(recording, self.judge, True))
+    monkeypatch.setattr(Bench, "cutter", lambda self, recording: Cutter(recording, self.judge, True))
     text = "g (int64[8] x) => (int64[8] y) { a = Abs(x)  spread = Mul(a, large)  y = Mod(spread, prime) }"
     model = parse(text, large=np.int64(2**33), prime=np.int64(101))
     wrong = {"effect": "corrupt", "corruption": {"kind": "element", "slot": 0, "at": 0.5, "by": 1}}

@@ -17,18 +17,18 @@ from faults import files, repro_nodes
 from graphs import chain, normal, parse
 from markdown_it import MarkdownIt
 
-from bisect_trt import findings, load_report
+from bisect_trt import load_report
 from bisect_trt.backends.result import Result
 from bisect_trt.backends.script import Script
 from bisect_trt.backends.tensorrt import TensorRT
+from bisect_trt.bundle import anonymize, bundle
+from bisect_trt.bundle.commands import Repro, trtexec_command
 from bisect_trt.config.build import BuildConfig
 from bisect_trt.core.clock import OutOfTime
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.probe.checker import Probe
-from bisect_trt.report import bundle
-from bisect_trt.report.commands import Repro, trtexec_command
-from bisect_trt.studies import anonymize
+from bisect_trt.probe.outcome import Probe
+from bisect_trt.run import findings
 
 FUSION = files("pad_maxpool_fusion")
 

@@ -16,7 +16,6 @@ from bisect_trt.backends.pool import Pool
 from bisect_trt.backends.result import Result
 from bisect_trt.config.build import BuildConfig
 from bisect_trt.core.clock import Clock
-from bisect_trt.core.text import UNCONFIRMED
 from bisect_trt.data import load_inputs
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
@@ -315,5 +314,5 @@ def test_junit_replaces_no_other_file(run, saved):
 
 def test_a_suspect_is_shown_once_before_it_is_verified(command, saved, planted):
     _, _, progress = command(saved(parse(TEXT)), "--backend", "ort:cpu", "--python", planted(SHIFT))
-    assert progress.count(f"{UNCONFIRMED}'a' (Relu)") == 1
-    assert progress.index(UNCONFIRMED) < progress.index("Verifying")
+    assert progress.count("Likely at fault, not yet confirmed: 'a' (Relu)") == 1
+    assert progress.index("Likely at fault") < progress.index("Verifying")

@@ -24,7 +24,7 @@ from bisect_trt.model.precision import to_half
 from bisect_trt.model.save import to_model
 from bisect_trt.model.values import FLOAT16
 from bisect_trt.report.viewer.ranges import ranges_text
-from bisect_trt.run import execute
+from bisect_trt.run.commands import execute
 from bisect_trt.studies.precision.proof import weakly_typed_config
 
 STRICT = [{"strict": True}]

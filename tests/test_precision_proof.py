@@ -22,8 +22,9 @@ from bisect_trt.model.graph import Graph
 from bisect_trt.model.precision import MixedPrecision, to_half
 from bisect_trt.model.save import to_model
 from bisect_trt.model.values import FLOAT16
-from bisect_trt.probe.checker import Checker, precision_of
+from bisect_trt.probe.bench import Bench, precision_of
 from bisect_trt.probe.comparison import Judge
+from bisect_trt.probe.sides import ReferenceSide
 from bisect_trt.reference.walk import Reference
 from bisect_trt.studies.precision.engines import Engines
 from bisect_trt.studies.precision.study import PrecisionStudy, simulate
@@ -71,11 +72,10 @@ def on_weakly_typed(builder, budget, tmp_path):
     weights = {"up": normal(32, 2**15, scale=0.2), "down": normal(2**15, 32, seed=1, scale=10)}
     cases = [Case(Graph.of_model(parse(text, two=np.float32(2), **weights)), sentences(1)[0])]
     config = BuildConfig(fp16=True, tf32=False)
-    checker = Checker(
-        builder, Judge(Reference("cpu", Clock()), precision_of(config, TensorRT)), config, tmp_path, 2**30
-    )
-    report, repairs = Report("inconclusive", "", tmp_path), simulate(checker, cases, Budget.parse([budget]), None)
-    PrecisionStudy(report, checker, repairs, Engines(checker, repairs.simulation, False)).run(["0"])
+    judge = Judge(Reference("cpu", Clock()), precision_of(config, TensorRT))
+    bench = Bench(ReferenceSide(judge.rounding), builder, judge, config, tmp_path, 2**30)
+    report, repairs = Report("inconclusive", "", tmp_path), simulate(bench, cases, Budget.parse([budget]), None)
+    PrecisionStudy(report, bench, repairs, Engines(bench, repairs.simulation, False)).run(["0"])
     return report
 
 

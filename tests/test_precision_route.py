@@ -7,7 +7,6 @@ from graphs import normal, parse
 from test_precision import STRICT, norm, sentences, transformer, true_error
 
 from bisect_trt import Options
-from bisect_trt.core.text import UNCONFIRMED
 from bisect_trt.probe.prober import PendingResult
 from bisect_trt.studies.locate.scan import Scan
 
@@ -49,7 +48,7 @@ def test_an_overflow_is_named_before_the_plan_is_built_at_no_cost(run, saved, pl
     assert [sample.verdict for sample in report.samples] == ["agree", "fault", "fault"]
     assert (report.summary, report.probes, report.workaround.verified) == (in_turn.summary, in_turn.probes, True)
     plan = next(at for at, phase in enumerate(phases) if phase.startswith("Building the plan"))
-    assert f"{UNCONFIRMED}'square1' (Pow)" in phases[:plan]
+    assert "Likely at fault, not yet confirmed: 'square1' (Pow)" in phases[:plan]
 
 
 def test_an_early_repro_is_no_finding_if_the_untouched_model_is_right(run, monkeypatch):

@@ -10,8 +10,9 @@ from bisect_trt.config.build import BuildConfig
 from bisect_trt.core.clock import Clock
 from bisect_trt.model.case import Case
 from bisect_trt.model.load import load_model
-from bisect_trt.probe.checker import Checker, precision_of
+from bisect_trt.probe.bench import Bench, precision_of
 from bisect_trt.probe.comparison import Judge, worst
+from bisect_trt.probe.sides import ReferenceSide
 from bisect_trt.reference.walk import Reference
 from bisect_trt.studies.locate.effects import Effects, suspect_hypotheses
 from bisect_trt.studies.locate.scan import Scan
@@ -39,8 +40,8 @@ class Recorded:
         settings = SETTINGS[judged_as or precision]
         judge = Judge(Reference("cpu", Clock()), precision_of(settings, TensorRT))
         backend = Replayed(FIXTURES / name / f"trt86-{precision}-marked.npz")
-        self.checker = Checker(backend, judge, settings, scratch, 2**30)
-        self.recording = self.checker.record(Case(load_model(model), dict(np.load(inputs))))
+        self.bench = Bench(ReferenceSide(judge.rounding), backend, judge, settings, scratch, 2**30)
+        self.recording = self.bench.record(Case(load_model(model), dict(np.load(inputs))))
         self.outputs = dict(np.load(FIXTURES / name / f"trt86-{precision}-outputs.npz"))
         self.comparison = judge.compare(self.recording.case)
         self.ratio = worst(self.comparison.rate(self.outputs))
@@ -48,7 +49,7 @@ class Recorded:
         self.rows = blank_rows(self.recording)
 
     def scan(self):
-        scan = Scan(self.checker, self.checker.cutter(self.recording), self.rows)
+        scan = Scan(self.bench, self.bench.cutter(self.recording), self.rows)
         scan.run()
         return scan
 

@@ -15,11 +15,11 @@ from graphs import chain, normal, parse
 from bisect_trt.backends import script
 from bisect_trt.backends.onnxruntime import OrtTensorRT
 from bisect_trt.backends.result import Result
+from bisect_trt.bundle import commands
 from bisect_trt.config.build import BuildConfig
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.probe.checker import Probe
-from bisect_trt.report import commands
+from bisect_trt.probe.outcome import Probe
 
 
 def unpacked(report, tmp_path):

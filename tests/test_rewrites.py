@@ -1,5 +1,6 @@
 """Each rewrite equals the original on random shapes and attributes, and TensorRT-RTX builds what it writes."""
 
+import importlib
 import importlib.util
 from functools import partial
 from types import SimpleNamespace
@@ -15,34 +16,33 @@ from onnxruntime import quantization
 from bisect_trt.core.clock import Clock
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph, nested_nodes
-from bisect_trt.model.rewrites import split_top_k as top_k
-from bisect_trt.model.rewrites.declare_shapes import declare_shapes
-from bisect_trt.model.rewrites.fold_constants import dequantize_weights, fold_constants
-from bisect_trt.model.rewrites.freeze_inputs import float_shape_inputs, freeze_inputs
-from bisect_trt.model.rewrites.grid_sample_by_gather import grid_sample_by_gather
-from bisect_trt.model.rewrites.guard_loop import guard_loop
-from bisect_trt.model.rewrites.insert_barriers import negate_twice, pool_with_itself
-from bisect_trt.model.rewrites.lift_conv_to_2d import lift_conv_to_2d
-from bisect_trt.model.rewrites.mod_by_division import mod_by_division
-from bisect_trt.model.rewrites.omit_defaults import omit_defaults
-from bisect_trt.model.rewrites.pad_explicitly import pad_explicitly
-from bisect_trt.model.rewrites.pad_non_zero import pad_non_zero
-from bisect_trt.model.rewrites.quantize_in_float import quantize_in_float
-from bisect_trt.model.rewrites.quantize_symmetrically import quantize_symmetrically
-from bisect_trt.model.rewrites.recurrence_as_loop import recurrence_as_loop
-from bisect_trt.model.rewrites.remove_no_ops import remove_no_ops
-from bisect_trt.model.rewrites.resize_by_coordinates import resize_by_coordinates
-from bisect_trt.model.rewrites.resize_by_gather import resize_by_gather
-from bisect_trt.model.rewrites.resize_half_pixel import resize_half_pixel
-from bisect_trt.model.rewrites.scatter_in_loop import scatter_in_loop
-from bisect_trt.model.rewrites.slice_by_gather import slice_by_gather
-from bisect_trt.model.rewrites.sort_nms_rows import sort_nms_rows
-from bisect_trt.model.rewrites.spell_defaults import spell_defaults
-from bisect_trt.model.rewrites.take_branch import force_branch, take_constant_branch
 from bisect_trt.model.save import tensor_info, to_model
 from bisect_trt.reference.recording import Recording
 from bisect_trt.reference.walk import Reference
-from bisect_trt.studies.workaround.tensors import RecordedTensors
+from bisect_trt.remedies.insert_barriers import negate_twice, pool_with_itself
+from bisect_trt.remedies.quantization.quantize_in_float import quantize_in_float
+from bisect_trt.remedies.quantization.quantize_symmetrically import quantize_symmetrically
+from bisect_trt.remedies.remove_no_ops import remove_no_ops
+from bisect_trt.remedies.replacements.grid_sample_by_gather import grid_sample_by_gather
+from bisect_trt.remedies.replacements.guard_loop import guard_loop
+from bisect_trt.remedies.replacements.lift_conv_to_2d import lift_conv_to_2d
+from bisect_trt.remedies.replacements.mod_by_division import mod_by_division
+from bisect_trt.remedies.replacements.pad_non_zero import pad_non_zero
+from bisect_trt.remedies.replacements.recurrence_as_loop import recurrence_as_loop
+from bisect_trt.remedies.replacements.resize_by_coordinates import resize_by_coordinates
+from bisect_trt.remedies.replacements.resize_by_gather import resize_by_gather
+from bisect_trt.remedies.replacements.resize_half_pixel import resize_half_pixel
+from bisect_trt.remedies.replacements.scatter_in_loop import scatter_in_loop
+from bisect_trt.remedies.replacements.slice_by_gather import slice_by_gather
+from bisect_trt.remedies.replacements.sort_nms_rows import sort_nms_rows
+from bisect_trt.remedies.spellings.declare_shapes import declare_shapes
+from bisect_trt.remedies.spellings.fold_constants import dequantize_weights, fold_constants
+from bisect_trt.remedies.spellings.freeze_inputs import freeze_inputs
+from bisect_trt.remedies.spellings.omit_defaults import omit_defaults
+from bisect_trt.remedies.spellings.pad_explicitly import pad_explicitly
+from bisect_trt.remedies.spellings.spell_defaults import spell_defaults
+from bisect_trt.remedies.spellings.take_branch import force_branch, take_constant_branch
+from bisect_trt.remedies.tensors import RecordedTensors
 
 
 class Random(np.random.Generator):
@@ -234,6 +234,7 @@ def test_grid_sample(equal, random):
 
 @seeds(20)
 def test_top_k_in_rounds_with_ties_and_infinities(equal, random, monkeypatch):
+    top_k = importlib.import_module("bisect_trt.remedies.replacements.split_top_k")
     monkeypatch.setattr(top_k, "LARGEST_K", 4)
     shape = random.sizes(random.pick(1, 2, 3), 5, 14)
     axis, x = int(random.integers(-len(shape), len(shape))), random.floats(*shape).round(1)
@@ -459,11 +460,9 @@ def test_only_a_float_input_that_decides_a_shape_is_frozen(tensors_of):
     )
     feeds = {"x": normal(1, 1, 4, 4), "gain": normal(1)}
     tensors = tensors_of(model, every := {**feeds, "scales": np.float32([1, 1, 2, 2])})
-    rewrite = freeze_inputs(float_shape_inputs(tensors), tensors)
-    assert "'scales' at [1. 1. 2. 2.]" in rewrite.description
-    np.testing.assert_array_equal(
-        results(to_model(rewrite.apply(tensors.graph, [], tensors)), feeds), results(model, every)
-    )
+    frozen = freeze_inputs.apply(tensors.graph, tensors.graph.nodes, tensors)
+    assert "'scales' at [1. 1. 2. 2.]" in freeze_inputs.description(tensors.graph, frozen)
+    np.testing.assert_array_equal(results(to_model(frozen), feeds), results(model, every))
 
 
 @pytest.mark.parametrize(

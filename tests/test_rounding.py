@@ -223,7 +223,7 @@ def test_an_overflow_that_one_build_avoids_by_luck_is_still_reported(run, monkey
     inputs = files("zero_rmsnorm_fp16")
     fault = [{"strict": True, "unless_outputs": ["tanh_8:0"]}]
     assert run(*inputs, fault).verdict == "agree"
-    monkeypatch.setattr(investigation, "chooses_precision", lambda checker: True)
+    monkeypatch.setattr(investigation, "chooses_precision", lambda bench: True)
     report = run(*inputs, fault, workaround=True)
     (finding,) = report.findings
     assert (finding.kind, finding.cause.name, finding.symptom.name, finding.verified) == (

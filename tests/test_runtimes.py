@@ -21,14 +21,14 @@ from bisect_trt.backends.child.wire import Failed
 from bisect_trt.backends.onnxruntime import OrtCpu, OrtTensorRT
 from bisect_trt.backends.result import Result
 from bisect_trt.backends.tensorrt import TensorRT, TensorRTRTX
+from bisect_trt.bundle.commands import Repro, polygraphy_command, trtexec_command
+from bisect_trt.bundle.verify import _same_build
 from bisect_trt.config.build import FLAGS, BuildConfig
 from bisect_trt.model.build_config import fit_config
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
-from bisect_trt.probe.checker import Probe
-from bisect_trt.report.commands import Repro, polygraphy_command, trtexec_command
+from bisect_trt.probe.outcome import Probe
 from bisect_trt.studies.doctor import conflicts
-from bisect_trt.studies.verify import _same_build
 
 STRONG = "NetworkDefinitionCreationFlag.STRONGLY_TYPED"
 MEMBERS = [row.builder.format("OBEY") for name, row in FLAGS.items() if name != "use_gpu"]

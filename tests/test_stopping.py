@@ -15,7 +15,7 @@ from graphs import chain, normal, parse
 
 from bisect_trt import InputError, Options, SetupError, bisect, load_report
 from bisect_trt.core import signals
-from bisect_trt.task import InterruptibleClock
+from bisect_trt.run.task import InterruptibleClock
 
 psutil = pytest.importorskip("psutil")
 CPU = ("--backend", "ort:cpu")

@@ -11,17 +11,17 @@ from bisect_trt.core.clock import Clock
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
 from bisect_trt.model.load import load_model
-from bisect_trt.model.rewrites.convert_opset import to_opset
-from bisect_trt.model.rewrites.fold_constants import fold_constants
-from bisect_trt.model.rewrites.inline_functions import expand_bodies
-from bisect_trt.model.rewrites.pad_explicitly import pad_explicitly
-from bisect_trt.model.rewrites.spell_defaults import spell_defaults
 from bisect_trt.model.save import to_model
 from bisect_trt.reference.recording import Recording
 from bisect_trt.reference.walk import Reference
+from bisect_trt.remedies.spellings.convert_opset import older_opset
+from bisect_trt.remedies.spellings.fold_constants import fold_constants
+from bisect_trt.remedies.spellings.inline_functions import expand_bodies
+from bisect_trt.remedies.spellings.pad_explicitly import pad_explicitly
+from bisect_trt.remedies.spellings.spell_defaults import spell_defaults
+from bisect_trt.remedies.tensors import RecordedTensors
 from bisect_trt.studies.locate import reducer
 from bisect_trt.studies.workaround.local_errors import equal_locally
-from bisect_trt.studies.workaround.tensors import RecordedTensors
 
 WARP = parse(
     'g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) { a = Neg(x) y = GridSample<mode = "linear">(a, grid) }',
@@ -38,8 +38,8 @@ SHAPED = parse(
     [
         ("trilu_mask", "causal", spell_defaults, "Trilu <upper: int = 1>"),
         ("concat_shape", "pool", pad_explicitly, "pads: ints = [1, 1, 0, 0]"),
-        ("concat_reduce", "mean", to_opset(17), "axes: ints = [2]"),
-        (WARP, "y", to_opset(19), '"bilinear"'),
+        ("concat_reduce", "mean", older_opset(0), "axes: ints = [2]"),
+        (WARP, "y", older_opset(0), '"bilinear"'),
         ("healthy_transformer", "layernormalization_0", expand_bodies, "Sqrt"),
         (SHAPED, "y", fold_constants, "size =  {2,4}"),
     ],

@@ -13,22 +13,33 @@ Kind = Literal["mismatch", "zero", "nonfinite", "shape", "parse_error", "build_e
 Blame = Literal["backend", "overflow", "underflow"]
 Category = Literal["unsupported", "limit", "export", "precision", "bug"]
 Checked = Literal["run", "build", "simulation"]
-Status = Literal["cause", "symptom", "involved", "suspect", "overflow", "underflow", "inherited", "ok", "unchecked"]
+Status = Literal[
+    "cause", "symptom", "involved", "suspect", "overflow", "underflow", "inherited", "ok", "unchecked", "folded"
+]
 
 
 @dataclass
 class NodeRef:
-    """A node of the user's model. `path` lists the If, Loop, Scan and function calls around it, outermost first."""
+    """A node of the user's model. `path` lists the If, Loop, Scan and function calls around it, outermost first.
+
+    `module` is the innermost PyTorch module that it came from, and `source` that module's own file and line.
+    """
 
     name: str
     op_type: str
     outputs: list[str] = field(default_factory=list)
     path: list[str] = field(default_factory=list)
+    module: str = ""
+    source: str = ""
 
 
 @dataclass
 class Finding:
-    """One independent fault. `cause` is None when the search ended before any one node could be blamed."""
+    """One independent fault. `cause` is None when the search ended before any one node could be blamed.
+
+    It is not `confirmed` while the untouched model has yet to fail too. In a diff, `counterpart` is the tensor of the
+    good file that the cause was compared with.
+    """
 
     kind: Kind
     cause: NodeRef | None
@@ -52,6 +63,8 @@ class Finding:
     category: Category | None = None
     optimizers: list[str] = field(default_factory=list)
     engine_layers: list[dict[str, Any]] = field(default_factory=list)
+    confirmed: bool = True
+    counterpart: str | None = None
 
 
 @dataclass
@@ -61,6 +74,14 @@ class Diagnosis:
     kind: str
     evidence: str
     fix: str = ""
+
+
+@dataclass
+class Part:
+    """One file of a split model. Tensors pass between the parts by name."""
+
+    model: str
+    runs_on: Literal["tensorrt", "onnxruntime"]
 
 
 @dataclass
@@ -78,6 +99,7 @@ class Workaround:
     latency_ms: float | None = None
     original_latency_ms: float | None = None
     checked: Checked | None = None
+    parts: list[Part] = field(default_factory=list)
 
 
 @dataclass
@@ -128,11 +150,21 @@ class SampleResult:
 
 
 @dataclass
+class Steps:
+    """A loop that feeds outputs back. For tokens, `margin` lies between the best two at the `first_difference`."""
+
+    count: int
+    first_difference: int | None = None
+    margin: float | None = None
+
+
+@dataclass
 class Row:
     """One node of the divergence table, described by its worst output.
 
     `local` and `accumulated` are relative L2 errors, infinite when shapes or NaN patterns differ. `zeros` and
     `nonfinite` are shares of the backend's elements. All four are None for a node that was not compared.
+    A "folded" node is arithmetic on constants and shapes, which the builder does. `finding` counts from 1.
     `provider` is where ONNX Runtime ran the node, on the backend ort:tensorrt.
     With `simulated`, the errors come from 16 bits simulated on the reference. `peak` and `median` are magnitudes in
     fp32, and `kept` is the reason for which a plan holds the node in higher precision.
@@ -158,11 +190,16 @@ class Row:
     peak: float | None = None
     median: float | None = None
     kept: str = ""
+    module: str = ""
+    finding: int | None = None
 
 
 @dataclass
 class Report:
-    """The outcome of one run. Paths in it are relative to `directory`."""
+    """The outcome of one run. Paths in it are relative to `directory`.
+
+    It is not `complete` while the run goes on, nor after the run was stopped or killed.
+    """
 
     verdict: Verdict
     summary: str
@@ -185,7 +222,19 @@ class Report:
     caveats: list[str] = field(default_factory=list)
     samples: list[SampleResult] = field(default_factory=list)
     precision: PrecisionReport | None = None
+    steps: Steps | None = None
+    complete: bool = True
 
     @property
     def exit_status(self) -> int:
         return {"agree": 0, "fault": 1, "inconclusive": 3}[self.verdict]
+
+
+@dataclass
+class Checkup:
+    """What `bisect-trt doctor` found."""
+
+    machine: dict[str, str] = field(default_factory=dict)
+    packages: dict[str, str] = field(default_factory=dict)
+    runtimes: dict[str, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)

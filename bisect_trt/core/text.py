@@ -3,9 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-# Starts a phase of progress that is a first result, and so stays on the screen.
-UNCONFIRMED = "Likely at fault, not yet confirmed: "
-
 
 def printable(text: str, keep_lines: bool = False) -> str:
     """Spell out control and direction characters, so that text cannot drive a terminal."""

@@ -19,6 +19,7 @@ from onnx import helper, numpy_helper
 from ..core.errors import InputError
 from ..core.results import NodeRef
 from ..core.text import listing, quoted
+from .origin import origin_of
 from .spec import TensorSpec
 
 
@@ -88,7 +89,7 @@ class Node:
         return Node(proto, self.position, self.path)
 
     def ref(self) -> NodeRef:
-        return NodeRef(self.name, self.op_type, list(self.outputs), list(self.path))
+        return NodeRef(self.name, self.op_type, list(self.outputs), list(self.path), *origin_of(self.proto))
 
 
 @dataclass(eq=False)

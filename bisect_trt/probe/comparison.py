@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
+from ..compare.accuracy import Budget
 from ..compare.envelope import Envelope
 from ..compare.judgement import Judgement, Tolerance
 from ..compare.metrics import classify, relative_error
@@ -36,9 +37,15 @@ _BLAME_RATIO = 2.0
 
 @dataclass(frozen=True)
 class Judge:
-    reference: Reference
+    """Tells right from wrong: by the user's `tolerance`, or else by how far `rounding` moves each tensor.
+
+    The user's `budget` holds for a model's outputs over all samples, beside that line.
+    """
+
+    rounding: Reference
     precision: Precision
     tolerance: Tolerance | None = None
+    budget: Budget | None = field(default=None, compare=False)
 
     @property
     def blame_ratio(self) -> float:
@@ -72,7 +79,7 @@ class Comparison:
         self._pickers = {node.outputs[-1]: node for node in nodes if _picks(node) and node.outputs[-1] in names}
         watched = [*names, *(name for node in self._pickers.values() for name in node.inputs)]
         self._walk = graph, nodes, lookup, watched
-        values = {name: recorded(name) for name in watched} if recorded else judge.reference.evaluate(*self._walk)
+        values = {name: recorded(name) for name in watched} if recorded else judge.rounding.evaluate(*self._walk)
         self._envelopes = {
             name: Envelope(array, judge.precision.storage(values[name].dtype) if values[name].is_float else None)
             for name, array in _tensors(values).items()
@@ -80,7 +87,7 @@ class Comparison:
         self.expected = {name: self._envelopes[name].expected for name in names if name in self._envelopes}
 
     def rerun(self, hook: Hook) -> dict[str, np.ndarray]:
-        return _tensors(self.judge.reference.evaluate(*self._walk, hook))
+        return _tensors(self.judge.rounding.evaluate(*self._walk, hook))
 
     def prepare(self) -> None:
         """Make the first noise runs now, so that `typical` is known even for a result that needs none."""
@@ -153,7 +160,7 @@ class Comparison:
 
     @cached_property
     def _bias_steps(self) -> dict[Node, np.ndarray]:
-        return bias_steps(self.judge.reference, *self._walk[:2])
+        return bias_steps(self.judge.rounding, *self._walk[:2])
 
     def _noisy_run(self) -> dict[str, np.ndarray]:
         noise = Noise(self.judge.precision, self._runs, self._spare_small, self._bias_steps)

@@ -201,5 +201,5 @@ class Cutter:
 
     def _shapes_at(self, index: int) -> dict[str, Shape]:
         feeds = feeds_at(self.recording.case, index)
-        walk = self._judge.reference.walk(self.graph, self.graph.nodes, given(Case(self.graph, feeds)))
+        walk = self._judge.rounding.walk(self.graph, self.graph.nodes, given(Case(self.graph, feeds)))
         return {name: value.data.shape for _, outputs in walk for name, value in outputs.items() if value.is_tensor}

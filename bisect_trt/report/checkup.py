@@ -4,9 +4,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..core.results import Checkup
 from ..core.text import printable
 from ..core.version import VERSION
-from ..studies.doctor import Checkup
 
 
 def print_checkup(checkup: Checkup, console: Console) -> None:

@@ -19,10 +19,12 @@ from ..core.results import (
     KeptNode,
     Measurement,
     NodeRef,
+    Part,
     PrecisionReport,
     Report,
     Row,
     SampleResult,
+    Steps,
     Workaround,
 )
 from ..core.text import quoted
@@ -91,7 +93,8 @@ def load_report(directory: str | os.PathLike[str]) -> Report:
         report = _record(Report, {**fields, "directory": folder})
         report.findings = [_finding(item) for item in fields["findings"]]
         report.diagnoses = [_record(Diagnosis, item) for item in fields["diagnoses"]]
-        report.workaround = fields["workaround"] and _record(Workaround, fields["workaround"])
+        report.workaround = fields["workaround"] and _workaround(fields["workaround"])
+        report.steps = fields.get("steps") and _record(Steps, _with_floats(fields["steps"], "margin"))
         report.samples = [_record(SampleResult, _with_floats(item, "error")) for item in fields.get("samples", [])]
         report.precision = fields.get("precision") and _precision(fields["precision"])
         table = json.loads((folder / "table.json").read_bytes())
@@ -129,6 +132,10 @@ def _finding(fields: dict[str, Any]) -> Finding:
     single = {name: fields[name] and _record(NodeRef, fields[name]) for name in ("cause", "symptom")}
     several = {name: [_record(NodeRef, item) for item in fields[name]] for name in ("nodes", "also")}
     return _record(Finding, fields | single | several)
+
+
+def _workaround(fields: dict[str, Any]) -> Workaround:
+    return _record(Workaround, fields | {"parts": [_record(Part, item) for item in fields.get("parts", [])]})
 
 
 def _precision(fields: dict[str, Any]) -> PrecisionReport:

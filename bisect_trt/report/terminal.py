@@ -14,8 +14,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from ..core.progress import Suspicion
 from ..core.results import Finding, PrecisionReport, Report, Row, Workaround
-from ..core.text import UNCONFIRMED, budget_text, counted, error_text, listing, printable, shape_text
+from ..core.text import budget_text, counted, error_text, listing, printable, shape_text
 from .names import short_names
 from .precision import COLUMNS, SIMULATED, measurement_cells, weakly_typed_text
 
@@ -29,6 +30,7 @@ STATUS_STYLES = {
     "inherited": "cyan",
     "ok": "green",
     "unchecked": "dim",
+    "folded": "dim",
 }
 _VERDICT_STYLES = {"agree": "bold green", "fault": "bold red", "inconclusive": "bold yellow"}
 _HEADINGS = ("node", "operator", "shape", "local", "accum.", "zeros", "NaN", "status")
@@ -58,7 +60,7 @@ def progress_line(console: Console) -> Iterator[Callable[[str, int], None]]:
         nonlocal current, built
         changed = phase != current
         current, built = phase, builds
-        if phase.startswith(UNCONFIRMED):
+        if isinstance(phase, Suspicion):
             if phase not in shown:
                 console.print(Text(line(), "bold yellow"), soft_wrap=True)
             shown.add(phase)

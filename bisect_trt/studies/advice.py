@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ..compare.rows import reordered
 from ..core.results import Category
 from ..model.operators import is_quantizing
-from ..model.rewrites.quantized import DYNAMIC
-from ..model.rewrites.rewrite import shape_operands
-from ..model.rewrites.split_top_k import LARGEST_K
+from ..probe.fault import Fault
+from ..remedies.quantization.quantized import DYNAMIC
+from ..remedies.replacements.split_top_k import LARGEST_K
+from ..remedies.rewrite import shape_operands
 from .explain import cuts_int64
-from .locate.fault import Fault
 
 _REQUANTISE = (
     "Quantise again as symmetric int8 Q/DQ with float biases. In ONNX Runtime, that is quantize_static with "

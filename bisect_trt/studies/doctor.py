@@ -6,7 +6,6 @@ import contextlib
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from ..backends.pool import Pool
 from ..config.build import BuildConfig
 from ..core.clock import Clock
 from ..core.errors import SetupError
+from ..core.results import Checkup
 from ..model.graph import Graph
 from ..probe.prober import Prober
 from ..probe.request import Request
@@ -26,14 +26,6 @@ _MODEL = """<ir_version: 8, opset_import: ["" : 17]>
 doctor (float[2, 32] x, float[32, 32] w) => (float[2, 32] y) { product = MatMul(x, w) y = Relu(product) }"""
 # The oldest compute capability that each major version of TensorRT runs on.
 _OLDEST_GPU = {8: 5.0, 10: 7.0, 11: 7.5}
-
-
-@dataclass
-class Checkup:
-    machine: dict[str, str] = field(default_factory=dict)
-    packages: dict[str, str] = field(default_factory=dict)
-    runtimes: dict[str, str] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
 
 
 def examine(python: str | None) -> Checkup:

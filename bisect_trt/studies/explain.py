@@ -14,11 +14,12 @@ from ..core.text import printable, quoted
 from ..model.case import Case
 from ..model.graph import Graph, Node
 from ..model.values import largest
-from ..probe.checker import Checker, Probe
+from ..probe.bench import Bench
 from ..probe.comparison import Judge, worst
+from ..probe.fault import Fault
+from ..probe.outcome import Probe
 from ..reference.kernels import CannotRun
 from ..reference.walk import Reference
-from .locate.fault import Fault
 
 _MOST_THIRD_OPINION_BYTES = 2**17
 _CHOICES = {
@@ -57,11 +58,11 @@ def misreading(node: Node, probe: Probe, judge: Judge) -> str | None:
     return None
 
 
-def second_opinion(fault: Fault, checker: Checker) -> list[str]:
-    judge = checker.judge
+def second_opinion(fault: Fault, bench: Bench) -> list[str]:
+    judge = bench.judge
     if fault.blame != "backend" or judge.tolerance or not sides_with_backend(fault.probe, judge, "onnx"):
         return []
-    title = checker.runtime.title
+    title = bench.runtime.title
     return [f"ONNX's own reference implementation agrees with {title}, so ONNX Runtime may be the wrong side."]
 
 
@@ -69,7 +70,7 @@ def sides_with_backend(probe: Probe, judge: Judge, device: str) -> bool:
     """Whether another implementation of these nodes gives the backend's result rather than the reference's."""
     if probe.comparison is None or (device == "onnx" and probe.case.size > _MOST_THIRD_OPINION_BYTES):
         return False
-    other = dataclasses.replace(judge, reference=Reference(device, judge.reference.clock))
+    other = dataclasses.replace(judge, rounding=Reference(device, judge.rounding.clock))
     try:
         opinion = other.compare(probe.case)
         if worst(opinion.rate(probe.actual)) > 1:

@@ -8,9 +8,9 @@ from typing import Any
 from ..config.disabled import disabling
 from ..core.text import listing, quoted
 from ..model.graph import Graph, Node
-from ..probe.checker import Checker
+from ..probe.bench import Bench
+from ..probe.fault import Fault, compute_nodes
 from ..probe.request import Request
-from .locate.fault import Fault, compute_nodes
 from .locate.investigation import Investigation
 from .locate.reducer import delta_debug
 
@@ -27,7 +27,7 @@ _RULES = (
 def name_mechanism(fault: Fault, investigation: Investigation) -> None:
     layers = investigation.whole.result.layers if investigation.whole else []
     fault.engine_layers = engine_layers(fault, investigation.recording.graph, layers)
-    fault.optimizers = _guilty_optimizers(fault, investigation.checker)
+    fault.optimizers = _guilty_optimizers(fault, investigation.bench)
 
 
 def mechanism_notes(fault: Fault, named: bool) -> list[str]:
@@ -77,16 +77,16 @@ def _held(layer: dict[str, Any], graph: Graph, members: list[Node]) -> list[str]
     ]
 
 
-def _guilty_optimizers(fault: Fault, checker: Checker) -> list[str]:
+def _guilty_optimizers(fault: Fault, bench: Bench) -> list[str]:
     """The fewest passes that `disabled_optimizers` needs to cure the fault's nodes. Empty if none do."""
-    if checker.runtime.is_tensorrt or fault.blame != "backend" or fault.kind in ("parse_error", "timeout"):
+    if bench.runtime.is_tensorrt or fault.blame != "backend" or fault.kind in ("parse_error", "timeout"):
         return []
-    log = checker.prober.run(Request.of(fault.cut, checker.config, until="build", inspect=True)).log
+    log = bench.subject.run(Request.of(fault.cut, bench.config, until="build", inspect=True)).log
     passes = list(dict.fromkeys(re.findall(r"GraphTransformer (\w+) modified", log)))
     fewest: list[str] = []
 
     def cures(names: list[str]) -> list[str] | None:
-        other = checker.with_config(disabling(checker.config, "disabled_optimizers", names))
+        other = bench.with_config(disabling(bench.config, "disabled_optimizers", names))
         if not all(other.check(fault.cut, again=bool(attempt)).passed for attempt in range(fault.tries)):
             return None
         fewest[:] = names

@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from ..core.text import counted, printable, shape_text
 from ..model.case import Case, Profile
 from ..model.profile import FLAGS
-from ..probe.checker import Checker
+from ..probe.bench import Bench
 from .locate.amplified import doubtful_output
 from .samples import Samples
 from .sweep import Sweep
 
 
-def profile_advice(checker: Checker, samples: Samples, index: int, sweep: Sweep | None) -> Iterator[str]:
+def profile_advice(bench: Bench, samples: Samples, index: int, sweep: Sweep | None) -> Iterator[str]:
     """`index` is the sample that showed the fault."""
     case, shapes = samples.cases[index], samples.cases.shapes
-    checker.progress("Trying narrower profiles")
+    bench.progress("Trying narrower profiles")
 
     def is_right(case: Case) -> bool:
-        probe = samples.probe(checker.record(case))
+        probe = samples.probe(bench.record(case))
         return probe.failure is None and bool(probe.judgements) and not doubtful_output(probe)
 
     ranging = [

@@ -13,7 +13,8 @@ from ..core.results import SampleResult
 from ..core.text import printable, quoted
 from ..data.dataset import Dataset
 from ..model.case import Case
-from ..probe.checker import Checker, Probe
+from ..probe.bench import Bench
+from ..probe.outcome import Probe
 from ..probe.request import Request
 from ..reference.kernels import RunFailed
 from ..reference.recording import Recording
@@ -35,13 +36,13 @@ class Samples:
     With `keep_outputs`, `outputs` has what the backend gave for them, on disk.
     """
 
-    def __init__(self, checker: Checker, cases: Dataset, build_only: bool, keep_outputs: bool = False) -> None:
+    def __init__(self, bench: Bench, cases: Dataset, build_only: bool, keep_outputs: bool = False) -> None:
         self.cases = cases
         self.results = [SampleResult(name, "inconclusive") for name in cases.names]
         self.ratios: dict[int, float] = {}
         self.outputs: dict[int, Mapping[str, np.ndarray]] = {}
         self.notices: list[str] = []
-        self._checker = checker
+        self._bench = bench
         self._build_only = build_only
         self._keep_outputs = keep_outputs
         self._recorded: dict[int, Recording] = {}
@@ -59,7 +60,7 @@ class Samples:
         if index not in self._recorded:
             self._recorded.clear()
             try:
-                self._recorded[index] = self._checker.record(self.cases[index])
+                self._recorded[index] = self._bench.record(self.cases[index])
             except RunFailed as error:
                 which = f"sample {index + 1}{self.file_of(index)}" if len(self.cases) > 1 else "this data"
                 raise InputError(
@@ -73,7 +74,7 @@ class Samples:
         total, broken = len(self.cases), 0
         for done, index in enumerate(self.cases.by_size()):
             if done % math.ceil(total / _PROGRESS_STEPS) == 0:
-                self._checker.progress(f"Running sample {done + 1:,} of {total:,}")
+                self._bench.progress(f"Running sample {done + 1:,} of {total:,}")
             probe = self.probe(self.recording(index))
             unbuilt = probe.failure is not None and not probe.failure.needs_run
             if unbuilt and probe.result.stage != "parse" and self.cases.pin():
@@ -93,22 +94,22 @@ class Samples:
 
     def probe(self, recording: Recording) -> Probe:
         """Run the untouched model. If it has random or unknown nodes, judge the rest of it in its place."""
-        checker, case = self._checker, recording.case
-        result = checker.prober.run(Request.of(case, checker.config, until=self._until, keep=True))
+        bench, case = self._bench, recording.case
+        result = bench.subject.run(Request.of(case, bench.config, until=self._until, keep=True))
         if result.status == "ran" and recording.uncheckable_nodes:
-            sharing = dataclasses.replace(checker, shares_engines=True)
-            cutter = with_backend_values(sharing, checker.cutter(recording))
+            sharing = dataclasses.replace(bench, shares_engines=True)
+            cutter = with_backend_values(sharing, bench.cutter(recording))
             rest = cutter and cutter.without(cutter.recording.uncheckable_nodes, dynamic=True)
-            probe = rest and checker.assess(rest, checker.prober.run(sharing.request(rest, "rest", cached=True)))
+            probe = rest and bench.assess(rest, bench.subject.run(sharing.request(rest, "rest", cached=True)))
             # A cut that does not build says nothing of the model.
             return probe if probe and probe.judgements else Probe(case, result)
-        comparison = checker.judge.compare(case, recording.lookup) if result.status == "ran" else None
-        return checker.assess(case, result, comparison)
+        comparison = bench.judge.compare(case, recording.lookup) if result.status == "ran" else None
+        return bench.assess(case, result, comparison)
 
     def note(self, index: int, probe: Probe) -> None:
         """Give a sample the verdict that its outputs alone allow."""
         if probe.failure is not None:
-            clear = probe.failure.gave_no_output or self._checker.is_wrong(probe)
+            clear = probe.failure.gave_no_output or self._bench.is_wrong(probe)
             self.results[index].verdict = "fault" if clear else "inconclusive"
         elif (probe.judgements and not doubtful_output(probe)) or (probe.passed and self._build_only):
             self.results[index].verdict = "agree"
@@ -118,7 +119,7 @@ class Samples:
     def add(self, name: str, case: Case, read: Callable[[], dict[str, np.ndarray]]) -> int:
         """Add a sample and run it. Raises RunFailed, and adds none, if the reference rejects it."""
         self._recorded.clear()
-        probe = self.probe(self._checker.record(case))
+        probe = self.probe(self._bench.record(case))
         index = self.cases.add(name, read, case.feeds)
         self.results.append(SampleResult(name, "inconclusive"))
         self.note(index, probe)
@@ -134,13 +135,13 @@ class Samples:
 
     def investigate(self) -> None:
         """Investigate the suspicious samples up to the first with a fault or, if there are none, the closest call."""
-        checker, doubts = self._checker, 0
+        bench, doubts = self._bench, 0
         queue = self.suspicious() or [max(self.ratios, key=self.ratios.__getitem__)]
         for index in queue:
-            investigation = self._investigate(checker, index)
+            investigation = self._investigate(bench, index)
             if investigation.refuted_on_cpu():
                 self.notices.append("ONNX Runtime is wrong on CUDA for this model, so the reference ran on the CPU.")
-                checker.judge.reference.kernels.device = "cpu"
+                bench.reference.kernels.device = "cpu"
                 self._recorded.clear()
                 self._investigations.clear()
                 self.results[:] = [SampleResult(name, "inconclusive") for name in self.cases.names]
@@ -163,7 +164,7 @@ class Samples:
             if doubts == _MOST_DOUBTS or not (agrees or investigation.checked):
                 break
             # The samples after the first have the same cuts built, so their engines are made to fit them all.
-            checker = dataclasses.replace(checker, shares_engines=True)
+            bench = dataclasses.replace(bench, shares_engines=True)
         for result in self.results:
             result.verdict = "inconclusive" if result.verdict == "fault" else result.verdict
         return None
@@ -179,7 +180,7 @@ class Samples:
 
     def keep_partial_result(self) -> bool:
         """After a stop, keep what the last investigation had found. Say whether there was one."""
-        self._checker.prober.abandon()
+        self._bench.subject.abandon()
         for investigation in list(self._investigations.values())[-1:]:
             investigation.keep_partial_result()
         return bool(self._investigations)
@@ -188,8 +189,8 @@ class Samples:
     def _until(self) -> str:
         return "build" if self._build_only else "run"
 
-    def _investigate(self, checker: Checker, index: int) -> Investigation:
-        self._investigations[index] = Investigation(checker, self.recording(index), self._build_only)
+    def _investigate(self, bench: Bench, index: int) -> Investigation:
+        self._investigations[index] = Investigation(bench, self.recording(index), self._build_only)
         self._investigations[index].run()
         return self._investigations[index]
 

@@ -9,7 +9,7 @@ from functools import partial
 from ..core.errors import InputError
 from ..core.text import counted, first_few
 from ..data.resize import Dimension, dimensions, resized
-from ..probe.checker import Checker
+from ..probe.bench import Bench
 from ..reference.kernels import RunFailed
 from .samples import Samples
 
@@ -26,7 +26,7 @@ _MOST_LISTED = 8
 class Sweep:
     """A point has a size for each dimension. Each point that the reference accepts becomes one of the `samples`."""
 
-    def __init__(self, checker: Checker, samples: Samples) -> None:
+    def __init__(self, bench: Bench, samples: Samples) -> None:
         self.dimensions = dimensions(samples.cases)
         if not self.dimensions:
             raise InputError(
@@ -34,7 +34,7 @@ class Sweep:
                 if samples.cases.graph.dynamic
                 else "--sweep needs a model with dynamic shapes, and this one's are all fixed. Drop --sweep."
             )
-        self._checker = checker
+        self._bench = bench
         self._samples = samples
         self._sources = samples.cases.by_size()[::-1]
         self._tried: dict[Point, int | None] = {}
@@ -48,7 +48,7 @@ class Sweep:
         usual = self._point_of(self._sources[len(self._sources) // 2])
         ends = [(dimension.low, dimension.high) for dimension in self.dimensions]
         corners = [*itertools.islice(itertools.product(*ends), _MOST_CORNERS), tuple(high for _, high in ends)]
-        self._checker.progress("Sweeping the profile's corners")
+        self._bench.progress("Sweeping the profile's corners")
         for point in (*corners, tuple(dimension.best for dimension in self.dimensions)):
             self._verdict(point)
         for axis in axes:
@@ -121,7 +121,7 @@ class Sweep:
     def _try_line(self, point: Point, axis: int) -> None:
         """Kernels change at powers of two, so those and their neighbours are tried."""
         dimension = self.dimensions[axis]
-        self._checker.progress(f"Sweeping {dimension.name}")
+        self._bench.progress(f"Sweeping {dimension.name}")
         sizes = {2**power + step for power in range(dimension.high.bit_length() + 1) for step in (-1, 0, 1)}
         for size in sorted({dimension.low, dimension.high, *sizes}):
             self._verdict(_moved(point, axis, size))

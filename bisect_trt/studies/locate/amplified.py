@@ -12,7 +12,7 @@ from ...core.results import Row
 from ...model import operators
 from ...model.graph import Graph, Node
 from ...model.values import widen
-from ...probe.checker import Probe
+from ...probe.outcome import Probe
 from ...reference.recording import Recording
 from .scan import Scan
 

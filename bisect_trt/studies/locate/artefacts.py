@@ -12,8 +12,8 @@ from ...model.case import Case
 from ...model.graph import Graph, Node
 from ...model.spec import TensorSpec
 from ...model.values import FLOAT32
-from ...probe.checker import Checker
-from .fault import Fault
+from ...probe.bench import Bench
+from ...probe.fault import Fault
 
 _ERRORS = {"parse_error": 0, "build_error": 1, "run_error": 2}
 _STAGES = {"parse": 0, "build": 1}
@@ -29,7 +29,7 @@ def fails_sooner(result: Result, passed: int) -> bool:
     return steps_passed(result) < passed
 
 
-def is_artefact(checker: Checker, fault: Fault, model: Graph, rest: Graph, passed: int) -> bool:
+def is_artefact(bench: Bench, fault: Fault, model: Graph, rest: Graph, passed: int) -> bool:
     """Whether a breakdown of the `rest` of a model comes from taking the other nodes out.
 
     It does if these nodes have `passed` that step before, or if it needs one of the new inputs or outputs, whose
@@ -41,7 +41,7 @@ def is_artefact(checker: Checker, fault: Fault, model: Graph, rest: Graph, passe
     closed = _closed(fault.cut, new)
     if closed is None:
         return False
-    probe = checker.check(closed, fault.failure)
+    probe = bench.check(closed, fault.failure)
     return probe.failure is None or not fault.failure.same(probe.failure)
 
 

@@ -118,7 +118,7 @@ class Effects:
         hook = _Together([hypothesis.hook for hypothesis in hypotheses])
         names = list(self.comparison.expected)
         try:
-            values = self._judge.reference.evaluate(self._graph, nodes, self.recording.lookup, names, hook)
+            values = self._judge.rounding.evaluate(self._graph, nodes, self.recording.lookup, names, hook)
         except CannotRun:
             return None
         store = self.recording.values.another(1 / _MOST_PREDICTIONS)
@@ -227,7 +227,7 @@ class Effects:
         """The first node that turns to zero or to NaN because of the hypothesis's first node."""
         nodes = self._graph.descendants(hypothesis.nodes[:1])
         try:
-            for node, outputs in self._judge.reference.walk(self._graph, nodes, self.recording.lookup, hypothesis.hook):
+            for node, outputs in self._judge.rounding.walk(self._graph, nodes, self.recording.lookup, hypothesis.hook):
                 for name, value in outputs.items():
                     recorded = self.recording.lookup(name).data
                     if not value.is_float or recorded.shape != value.data.shape:

@@ -9,12 +9,15 @@ from ...backends.result import NO_OUTPUT
 from ...compare.power import VISIBLE, only_nan
 from ...config.build import held_in_fp32
 from ...core.formats import FP32
+from ...core.progress import suspicion
 from ...core.results import Blame
-from ...core.text import UNCONFIRMED, counted, error_text, listing, printable, quoted
+from ...core.text import counted, error_text, listing, printable, quoted
 from ...model.graph import Node
 from ...model.values import FLOAT16
-from ...probe.checker import Checker, Probe
+from ...probe.bench import Bench
 from ...probe.cutter import Cutter
+from ...probe.fault import Fault, compute_nodes
+from ...probe.outcome import Probe
 from ...probe.prober import PendingResult
 from ...probe.request import Request
 from ...reference.recording import Recording
@@ -22,7 +25,6 @@ from ..explain import sides_with_backend
 from .amplified import discrete_steps, doubtful_output, only_rounding
 from .artefacts import fails_sooner, is_artefact, steps_passed
 from .effects import Effects, Hypothesis, suspect_hypotheses
-from .fault import Fault, compute_nodes
 from .locator import Locator
 from .lost_range import chooses_precision, range_fault
 from .reducer import tries_for
@@ -40,8 +42,8 @@ class Investigation:
     `avoided` is where values leave fp16's range in a model that the backend nonetheless got right.
     """
 
-    def __init__(self, checker: Checker, recording: Recording, build_only: bool = False) -> None:
-        self.checker = checker
+    def __init__(self, bench: Bench, recording: Recording, build_only: bool = False) -> None:
+        self.bench = bench
         self.recording = recording
         self.rows = blank_rows(recording)
         self.faults: list[Fault] = []
@@ -51,8 +53,8 @@ class Investigation:
         self.doubt: str | None = None
         self.amplified = False
         self.avoided: tuple[Blame, Node] | None = None
-        self.locator = Locator(checker)
-        self._runs = checker.runtime.can_run and not build_only
+        self.locator = Locator(bench)
+        self._runs = bench.runtime.can_run and not build_only
         self._scan: Scan | None = None
         self._unplaced: Probe | None = None
         self._harmless: list[Node] = []
@@ -60,30 +62,30 @@ class Investigation:
 
     def run(self, shrink: bool = True) -> None:
         """Without `shrink`, each repro stays a plain cut of the model."""
-        recording, prober, config = self.recording, self.checker.prober, self.checker.config
+        recording, prober, config = self.recording, self.bench.subject, self.bench.config
         request = Request.of(recording.case, config, until="run" if self._runs else "build", keep=True)
-        request = dataclasses.replace(request, inspect=self.checker.runtime.is_tensorrt)
-        self.checker.progress("Building the untouched model")
+        request = dataclasses.replace(request, inspect=self.bench.runtime.is_tensorrt)
+        self.bench.progress("Building the untouched model")
         pending = prober.start(request)
         while True:
-            cutter, removed = self._examine(self.checker.cutter(recording), request.until == "run", pending)
+            cutter, removed = self._examine(self.bench.cutter(recording), request.until == "run", pending)
             # A cut gives each new input sizes of its own, which can break a build that the model would not. That is
             # risked only where the cut is the one check that the model gets.
             rest = cutter.without(removed, dynamic=not self.faults) if removed else None
             if rest is None:
                 break
-            self.checker.progress("Checking the rest of the model")
+            self.bench.progress("Checking the rest of the model")
             rejected = any(fault.kind == "parse_error" for fault in self.faults)
             parse_only = rejected and len(rest.graph.nodes) > _MOST_NODES_BUILT_AFTER_REJECTION
             guessing = not cutter.recording.guessed.isdisjoint(rest.feeds)
             if parse_only and request.until != "parse":
                 self.notices.append("The rest of the model was parsed but not built. Run again once it parses.")
             until = "parse" if parse_only else "run" if request.until == "run" and not guessing else "build"
-            request = self.checker.request(rest, "rest", until=until, cached=True)
+            request = self.bench.request(rest, "rest", until=until, cached=True)
             pending = prober.start(request)
             if pending.result.status == "built":
                 break
-            recording = self.checker.record(rest)
+            recording = self.bench.record(rest)
         if self.checked is None and self._runs and not self.faults:
             self.doubt = self.doubt or "Every node is random or unknown to ONNX Runtime, so none could be compared."
         involved = {node for fault in self.faults for node in fault.cut.graph.nodes}
@@ -95,13 +97,13 @@ class Investigation:
         ]
         for fault in self.faults:
             if shrink and fault.cause is not None:
-                self.checker.progress(f"Shrinking the repro of {fault.cause!r}")
+                self.bench.progress(f"Shrinking the repro of {fault.cause!r}")
                 self.locator.shrink_repro(fault)
 
     def refuted_on_cpu(self) -> bool:
         """Whether a reference on CUDA was the wrong side of some fault: the CPU gives the backend's result."""
-        judge = self.checker.judge
-        on_cuda = judge.reference.kernels.device == "cuda"
+        judge = self.bench.judge
+        on_cuda = judge.rounding.kernels.device == "cuda"
         return on_cuda and any(sides_with_backend(fault.probe, judge, "cpu") for fault in self.faults)
 
     def keep_partial_result(self) -> None:
@@ -112,7 +114,7 @@ class Investigation:
             return
         if probe.failure.gave_no_output and fails_sooner(probe.result, self._steps_passed):
             return
-        if probe.failure.gave_no_output or self.checker.is_wrong(probe):
+        if probe.failure.gave_no_output or self.bench.is_wrong(probe):
             members = compute_nodes(probe.case.graph.nodes)
             own = self.whole.failure if self.whole and self._unplaced is self.whole else None
             cause = members[0] if len(members) == 1 else None
@@ -120,14 +122,14 @@ class Investigation:
 
     def _examine(self, cutter: Cutter, runs: bool, pending: PendingResult) -> tuple[Cutter, list[Node]]:
         """Find what is wrong with one case, and return the nodes to take out before looking for more."""
-        checker, recording = self.checker, cutter.recording
+        bench, recording = self.bench, cutter.recording
         effects = None
         if runs and not recording.uncheckable_nodes:
-            effects = Effects(recording, checker.judge.compare(recording.case, recording.lookup))
+            effects = Effects(recording, bench.judge.compare(recording.case, recording.lookup))
             pending.wait_for_parser()
             if not pending.done():
                 self._work_ahead(cutter, effects, pending)
-        probe = checker.assess(
+        probe = bench.assess(
             recording.case, pending.result, effects.comparison if effects else None, effects is not None
         )
         self.whole = self.whole or probe
@@ -154,20 +156,20 @@ class Investigation:
         scan = self._ensure_scan(cutter, pending)
         for hypothesis in self._suspected(cutter):
             if not pending.done() and hypothesis.blame == "backend" and effects.matters(hypothesis):
-                probe = SuspectCheck(self.checker, cutter, scan, hypothesis).alone(builds=1)
+                probe = SuspectCheck(self.bench, cutter, scan, hypothesis).alone(builds=1)
                 if probe is not None and not pending.done():
                     self.locator.shrink_repro(Fault(probe, probe.case, compute_nodes(probe.case.graph.nodes)[-1]))
                 break
         effects.comparison.prepare()
-        self.checker.progress("Building the untouched model")
+        self.bench.progress("Building the untouched model")
 
     def _ensure_scan(self, cutter: Cutter, pending: PendingResult | None = None) -> Scan:
         def broke() -> bool:
             return pending is not None and pending.done() and pending.result.status in (*NO_OUTPUT, "environment")
 
         if self._scan is None:
-            self.checker.progress("Scanning every tensor")
-            scan = Scan(self.checker, cutter, self.rows)
+            self.bench.progress("Scanning every tensor")
+            scan = Scan(self.bench, cutter, self.rows)
             scan.run(broke)
             self._scan = None if broke() and not scan.complete else scan
             if self._scan and not scan.complete:
@@ -184,7 +186,7 @@ class Investigation:
     def _no_output(self, cutter: Cutter, probe: Probe) -> list[Node]:
         assert probe.failure is not None
         self._unplaced = probe
-        problem = self.checker.fails_on_trivial_model(probe.case, probe.failure) if probe is self.whole else None
+        problem = self.bench.fails_on_trivial_model(probe.case, probe.failure) if probe is self.whole else None
         if problem is not None:
             self._unplaced = None
             self.doubt = (
@@ -192,12 +194,12 @@ class Investigation:
                 f"{printable(problem.splitlines()[0])} Run `bisect-trt doctor`, and check the model's opset."
             )
             return []
-        self.checker.progress(f"Locating the {probe.failure.kind.replace('_', ' ')}")
+        self.bench.progress(f"Locating the {probe.failure.kind.replace('_', ' ')}")
         return self._bisect(cutter, probe, [], [])
 
     def _skip_uncheckable(self, cutter: Cutter, probe: Probe) -> tuple[Cutter, list[Node]]:
         """Take the backend's word for the nodes that the reference cannot vouch for, and check all the others."""
-        recording, adopted = cutter.recording, with_backend_values(self.checker, cutter)
+        recording, adopted = cutter.recording, with_backend_values(self.bench, cutter)
         if adopted is None:
             names = [name for node in recording.unsupported_nodes for name in node.outputs]
             self.doubt = f"The backend gave no values for {listing(names)}, which ONNX Runtime cannot compute."
@@ -222,16 +224,14 @@ class Investigation:
             if known and hypothesis.blame != "backend" and effects.account_for(known, probe.actual):
                 continue
             if probe.failure is None and hypothesis.blame == "backend" and effects.strength(hypothesis) > 2:
-                probe = SuspectCheck(self.checker, cutter, scan, hypothesis).confirm_again(probe)
+                probe = SuspectCheck(self.bench, cutter, scan, hypothesis).confirm_again(probe)
             proven = effects.explains(hypothesis, probe.actual, known)
             if hypothesis.blame != "backend":
-                latent = probe.failure is None and chooses_precision(self.checker) and effects.strength(hypothesis) > 2
+                latent = probe.failure is None and chooses_precision(self.bench) and effects.strength(hypothesis) > 2
                 shown = latent or (proven and probe.failure is not None)
                 found = self._out_of_range(cutter, effects, hypothesis, probe) if shown else []
             elif proven or (probe.failure and effects.matters(hypothesis)) or effects.shows(hypothesis, probe.actual):
-                faults, found = SuspectCheck(self.checker, cutter, scan, hypothesis).confirm_suspect(
-                    self.locator, probe
-                )
+                faults, found = SuspectCheck(self.bench, cutter, scan, hypothesis).confirm_suspect(self.locator, probe)
                 for fault in faults:
                     self._add(fault)
                 unconfirmed += hypothesis.nodes if not found and effects.is_visible(hypothesis) else []
@@ -251,21 +251,21 @@ class Investigation:
                 "wrong on its own. Try other inputs, or run again with --no-tf32 and without --fp16."
             )
         if probe.failure is None:
-            if self.checker.config.fp16 or FLOAT16 in cutter.recording.values.dtypes.values():
-                held = held_in_fp32(self.checker.config, (node.name for node in cutter.graph.nodes))
+            if self.bench.config.fp16 or FLOAT16 in cutter.recording.values.dtypes.values():
+                held = held_in_fp32(self.bench.config, (node.name for node in cutter.graph.nodes))
                 self.avoided = self.avoided or effects.avoided_range(held)
             return self._check_without_steps(cutter, probe, scan)
         if only_rounding(probe, scan):
             self.amplified = True
             return []
         near = [cutter.graph.neighbours(unconfirmed[:1])] if unconfirmed else []
-        self.checker.progress("Bisecting")
+        self.bench.progress("Bisecting")
         return self._bisect(cutter, probe, near + [cutter.graph.neighbours(nodes) for nodes in near], unconfirmed)
 
     def _hypotheses(self, cutter: Cutter, effects: Effects, probe: Probe) -> Iterator[Hypothesis]:
         """Lost range comes first, except after a wrong node, whose NaN or zeros would pass for its own."""
         suspected = self._suspected(cutter)
-        if probe.failure is not None and self.checker.may_lose_range(effects.comparison):
+        if probe.failure is not None and self.bench.may_lose_range(effects.comparison):
             for hypothesis in effects.range_hypotheses():
                 start = hypothesis.nodes[0].position
                 earlier = [item for item in suspected if item.blame == "backend" and item.nodes[0].position < start]
@@ -274,7 +274,7 @@ class Investigation:
         yield from suspected
 
     def _out_of_range(self, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, whole: Probe) -> list[Node]:
-        fault = range_fault(self.checker, cutter, effects, hypothesis, latent=whole.failure is None)
+        fault = range_fault(self.bench, cutter, effects, hypothesis, latent=whole.failure is None)
         if fault is None:
             return []
         self._add(fault)
@@ -339,11 +339,11 @@ class Investigation:
     def _comes_of_cutting(self, fault: Fault, cutter: Cutter) -> bool:
         model = self.recording.graph
         in_rest = fault.failure.gave_no_output and cutter.graph is not model
-        return in_rest and is_artefact(self.checker, fault, model, cutter.graph, self._steps_passed)
+        return in_rest and is_artefact(self.bench, fault, model, cutter.graph, self._steps_passed)
 
     def _add(self, fault: Fault) -> None:
         if fault.cause is not None:
-            self.checker.progress(f"{UNCONFIRMED}{fault.cause!r}")
+            self.bench.progress(suspicion(fault.cause))
         first = next((known for known in self.faults if fault.repeats(known)), None)
         if first is None:
             self.faults.append(fault)
@@ -360,12 +360,12 @@ class Investigation:
         self.faults.sort(key=lambda item: (not item.message, item.position))
 
 
-def with_backend_values(checker: Checker, cutter: Cutter) -> Cutter | None:
+def with_backend_values(bench: Bench, cutter: Cutter) -> Cutter | None:
     """Record the case again, with the backend's results for the nodes that the reference cannot run."""
     case = cutter.recording.case
     names = [name for node in cutter.recording.unsupported_nodes for name in node.outputs]
     if not names:
         return cutter
-    marked = cutter.cut(cutter.graph.ancestors(names), names, checker.shares_engines and bool(case.profile))
-    result = checker.prober.run(checker.request(marked, "unsupported", runs=1))
-    return checker.cutter(checker.record(case, result.outputs)) if result.status == "ran" else None
+    marked = cutter.cut(cutter.graph.ancestors(names), names, bench.shares_engines and bool(case.profile))
+    result = bench.subject.run(bench.request(marked, "unsupported", runs=1))
+    return bench.cutter(bench.record(case, result.outputs)) if result.status == "ran" else None

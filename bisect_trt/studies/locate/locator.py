@@ -10,11 +10,12 @@ from functools import partial
 from ...core.results import NodeRef
 from ...model.graph import Node
 from ...model.operators import ACTIVATIONS
-from ...probe.checker import Checker, Probe
+from ...probe.bench import Bench
 from ...probe.cutter import Cutter
+from ...probe.fault import Fault, compute_nodes
+from ...probe.outcome import Probe
 from ..explain import misreading
 from .effects import Effects
-from .fault import Fault, compute_nodes
 from .passes.bodies import lifted_cases, trim_bodies
 from .passes.nodes import bypass_nodes, cut_down
 from .passes.shrink import shrink_tensors
@@ -36,8 +37,8 @@ Misshape = tuple[Node, tuple[list[int], list[int]]]
 class Locator:
     """`active` is the reduction under way, which is all there is to report if time runs out."""
 
-    def __init__(self, checker: Checker) -> None:
-        self.checker = checker
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
         self.active: Reducer | None = None
 
     def locate(
@@ -52,7 +53,7 @@ class Locator:
 
         `seeds` are small groups to try before bisecting. No fault comes back if the failure is too faint to blame.
         """
-        self.active = reducer = Reducer(self.checker, probe, self._relevance(cutter, probe))
+        self.active = reducer = Reducer(self.bench, probe, self._relevance(cutter, probe))
         reducer.tries = tries
         if reducer.target.gave_no_output:
             seeds = [*seeds, *_hints(cutter, probe)]
@@ -110,14 +111,14 @@ class Locator:
             fault.probe = probe
             return True
 
-        reducer = Reducer(self.checker, fault.probe, admits)
+        reducer = Reducer(self.bench, fault.probe, admits)
         reducer.tries = min(fault.tries, _SHRINKING_TRIES)
         if fault.blame == "backend":
             trim_bodies(reducer)
             bypass_nodes(reducer, keep)
         shrink_tensors(reducer)
         if fault.blame == "backend" and reducer.best.case is not fault.cut and len(fault.members) > len(keep):
-            cut_down(reducer, self.checker.cutter(self.checker.record(reducer.best.case)))
+            cut_down(reducer, self.bench.cutter(self.bench.record(reducer.best.case)))
         fault.minimal = True
 
     def _start(self, reducer: Reducer, cutter: Cutter, seeds: Iterable[list[Node]]) -> bool:
@@ -128,7 +129,7 @@ class Locator:
         )
 
     def _reduce(self, reducer: Reducer, cutter: Cutter) -> tuple[bool, float]:
-        self.checker.progress("Reducing")
+        self.bench.progress("Reducing")
         finished, best = self._cut_down(reducer, cutter), reducer.best
         if not finished or not reducer.matches(best) or reducer.target.kind in ("parse_error", "timeout"):
             return finished, 1.0
@@ -139,7 +140,7 @@ class Locator:
                 reducer.in_rounds(lambda: cut_down(reducer, cutter), 1)
                 reducer.tries = 1 if reducer.best is best else tries_for(0.5)
             if reducer.tries > 1:
-                self.checker.progress("Reducing a fault that comes and goes")
+                self.bench.progress("Reducing a fault that comes and goes")
                 finished = self._cut_down(reducer, cutter)
         return finished, reducer.failure_rate(RATE_BUILDS) if reducer.tries > 1 else best.rate
 
@@ -170,7 +171,7 @@ class Locator:
 
     def blame(self, probe: Probe) -> tuple[str, Node | None]:
         comparison = probe.comparison
-        low = comparison is not None and self.checker.may_lose_range(comparison)
+        low = comparison is not None and self.bench.may_lose_range(comparison)
         return (comparison and low and range_problem(comparison, probe.actual)) or ("backend", None)
 
     def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> None:
@@ -182,7 +183,7 @@ class Locator:
                 static = (
                     probe
                     if fault.failure.kind == "parse_error"
-                    else self.checker.check(cutter.cut(members), fault.failure)
+                    else self.bench.check(cutter.cut(members), fault.failure)
                 )
                 source = _misshaped(cutter, static.result.shapes, members) or self._misshaped_when_run(cutter, fault)
                 if source is not None:
@@ -195,7 +196,7 @@ class Locator:
         fault.blame = blame  # type: ignore[assignment]
         # In a group, the node that triggers the fault is the one that the backend can be shown to misread.
         group = members if len(members) > 1 and blame == "backend" else []
-        misread = [node for node in group[:_MOST_MISREAD] if misreading(node, probe, self.checker.judge)]
+        misread = [node for node in group[:_MOST_MISREAD] if misreading(node, probe, self.bench.judge)]
         pointed = misread or [node for node in members if node in suspects]
         chosen = pointed[0] if pointed else _last_kernel(compute_nodes(last) or members)
         fault.cause = offender if offender in members else chosen
@@ -208,7 +209,7 @@ class Locator:
         upstream = fault.cut.graph.ancestors(fault.cause.inputs)
         every = [name for node in compute_nodes(upstream) for name in node.outputs]
         for marked in (every, None) if upstream and fault.failure.needs_run else ():
-            outputs = self.checker.check(cutter.cut(upstream, marked, fault.cut.dynamic), fault.failure).result.outputs
+            outputs = self.bench.check(cutter.cut(upstream, marked, fault.cut.dynamic), fault.failure).result.outputs
             found = _misshaped(cutter, {name: list(outputs[name].shape) for name in outputs}, upstream)
             if found is not None:
                 return found
@@ -217,15 +218,15 @@ class Locator:
     def _descend(self, reducer: Reducer) -> list[Fault]:
         """The faults inside a body or function of the best case, if it still fails when lifted out."""
         faults: list[Fault] = []
-        for case in lifted_cases(self.checker, reducer.best.case):
-            self.checker.progress("Looking inside a body")
+        for case in lifted_cases(self.bench, reducer.best.case):
+            self.bench.progress("Looking inside a body")
             probe = reducer.failing(case, lifted=True)
             while probe is not None:
-                cutter = self.checker.cutter(self.checker.record(probe.case))
+                cutter = self.bench.cutter(self.bench.record(probe.case))
                 found, removed = self.locate(cutter, probe, tries=reducer.tries)
                 faults += found
                 rest = cutter.without(removed) if removed else None
-                probe = self.checker.check(rest, reducer.target) if rest else None
+                probe = self.bench.check(rest, reducer.target) if rest else None
                 probe = probe if probe and probe.failure else None
             self.active = reducer
             if faults:
@@ -244,7 +245,7 @@ class Locator:
                 probes += 1
                 if probes > _MOST_REPEAT_PROBES or misses == _MOST_REPEAT_MISSES:
                     return
-                self.checker.progress("Checking like nodes")
+                self.bench.progress("Checking like nodes")
                 probe = reducer.failing(case)
                 known[key] = probe is not None and reducer.admits(probe)
                 misses = 0 if known[key] else misses + 1

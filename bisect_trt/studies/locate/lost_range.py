@@ -9,22 +9,22 @@ import numpy as np
 from ...model.case import Case
 from ...model.graph import Node
 from ...model.precision import ConversionError, to_half
-from ...probe.checker import Checker
+from ...probe.bench import Bench
 from ...probe.cutter import Cutter
+from ...probe.fault import Fault
 from ...reference.ranges import leaves_range
 from .effects import Effects, Hypothesis
-from .fault import Fault
 
 _MOST_NODES = 40
 
 
-def chooses_precision(checker: Checker) -> bool:
+def chooses_precision(bench: Bench) -> bool:
     """Whether the builder picks fp16 or fp32 for each layer by timing, so that two builds can differ."""
-    return checker.config.fp16 and checker.runtime.picks_types(checker.config)
+    return bench.config.fp16 and bench.runtime.picks_types(bench.config)
 
 
 def range_fault(
-    checker: Checker,
+    bench: Bench,
     cutter: Cutter,
     effects: Effects,
     hypothesis: Hypothesis,
@@ -37,7 +37,7 @@ def range_fault(
     No cut holds a node at a `faulty` position.
     """
     graph, cause = cutter.graph, hypothesis.nodes[0]
-    checker.progress(f"Confirming that {cause!r} leaves the range of fp16")
+    bench.progress(f"Confirming that {cause!r} leaves the range of fp16")
     symptom, kind = effects.symptom(hypothesis) or (None, None)
     path = graph.between(cause, symptom) if symptom else []
     near = graph.descendants([cause])[:_MOST_NODES]
@@ -46,9 +46,9 @@ def range_fault(
         if any(node.position[0] in faulty for node in nodes):
             continue
         cut = cutter.cut(nodes)
-        for case in _variants(checker, cut, latent):
-            probe = checker.check(case)
-            if checker.is_wrong(probe) and (nodes is path or not _wrong_without_cause(checker, cutter, nodes)):
+        for case in _variants(bench, cut, latent):
+            probe = bench.check(case)
+            if bench.is_wrong(probe) and (nodes is path or not _wrong_without_cause(bench, cutter, nodes)):
                 fault = Fault(probe, cut, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
                 fault.other_places = [[node] for node in hypothesis.nodes[1:]]
                 # Like nodes that lose a few tiny values are everywhere, and most of them are harmless.
@@ -62,20 +62,20 @@ def range_fault(
     return None
 
 
-def _wrong_without_cause(checker: Checker, cutter: Cutter, nodes: list[Node]) -> bool:
+def _wrong_without_cause(bench: Bench, cutter: Cutter, nodes: list[Node]) -> bool:
     """Whether a group is also wrong without its first node and those that read the values out of range."""
     cause, lost = nodes[0], set[str]()
     others = []
     for node in nodes:
         if node is cause or not lost.isdisjoint(node.inputs):
-            lost.update(n for n in node.outputs if leaves_range(cutter.recording.lookup(n), checker.judge.precision))
+            lost.update(n for n in node.outputs if leaves_range(cutter.recording.lookup(n), bench.judge.precision))
         else:
             others.append(node)
-    return bool(others) and checker.is_wrong(checker.check(cutter.cut(others)))
+    return bool(others) and bench.is_wrong(bench.check(cutter.cut(others)))
 
 
-def _variants(checker: Checker, cut: Case, latent: bool) -> Iterator[Case]:
-    if chooses_precision(checker) and not latent and any(array.dtype == np.float32 for array in cut.feeds.values()):
+def _variants(bench: Bench, cut: Case, latent: bool) -> Iterator[Case]:
+    if chooses_precision(bench) and not latent and any(array.dtype == np.float32 for array in cut.feeds.values()):
         yield from filter(None, [with_half_ends(cut)])
     yield cut
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...model.case import Case
-from ...probe.checker import Checker, Probe
+from ...probe.bench import Bench
 from ...probe.failure import Failure
+from ...probe.outcome import Probe
 
 Item = TypeVar("Item")
 
@@ -22,9 +23,9 @@ _MISS_CHANCE = 0.005
 class Reducer:
     """`admits` can refuse a case that fails, such as one whose error never reaches the model's outputs."""
 
-    def __init__(self, checker: Checker, start: Probe, admits: Callable[[Probe], bool] = lambda probe: True) -> None:
+    def __init__(self, bench: Bench, start: Probe, admits: Callable[[Probe], bool] = lambda probe: True) -> None:
         assert start.failure is not None
-        self.checker = checker
+        self.bench = bench
         self.target: Failure = start.failure
         self.best = start
         self.admits = admits
@@ -41,7 +42,7 @@ class Reducer:
         if case is None:
             return None
         for again in self._builds(case):
-            probe = self.checker.check(case, self.target, again=again)
+            probe = self.bench.check(case, self.target, again=again)
             if self.matches(probe, lifted) or self._follows_faint(probe):
                 return probe
             if not probe.passed:
@@ -73,7 +74,7 @@ class Reducer:
     def matches(self, probe: Probe, lifted: bool = False) -> bool:
         if probe.failure is None or not self.target.same(probe.failure, lifted):
             return False
-        return self.target.gave_no_output or self.checker.is_wrong(probe)
+        return self.target.gave_no_output or self.bench.is_wrong(probe)
 
     def _follows_faint(self, probe: Probe) -> bool:
         """An error too faint to blame is still followed, since it can grow clear in a smaller case."""
@@ -93,7 +94,7 @@ class Reducer:
         """
         rates: list[float] = []
         while len(rates) < (builds if all(rates) else RATE_BUILDS):
-            probe = self.checker.check(self.best.case, self.target, again=True)
+            probe = self.bench.check(self.best.case, self.target, again=True)
             rates.append(probe.rate if self.matches(probe) else 0.0)
         rates = self._rates = [*self._rates, *rates]
         if not all(rates):

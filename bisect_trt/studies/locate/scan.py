@@ -21,14 +21,14 @@ from ...model import operators
 from ...model.case import Case
 from ...model.graph import Node
 from ...model.values import Value, is_packed
-from ...probe.checker import Checker
+from ...probe.bench import Bench
 from ...probe.comparison import Comparison, worst
 from ...probe.cutter import Cutter
+from ...probe.fault import compute_nodes
 from ...probe.request import Request
 from ...reference.kernels import CannotRun
 from ...reference.store import Store
 from ...reference.walk import given
-from .fault import compute_nodes
 from .range_blame import range_problem
 from .table import set_outline
 
@@ -64,15 +64,15 @@ class Scan:
     `undecided` nodes passed a comparison that has no power.
     """
 
-    def __init__(self, checker: Checker, cutter: Cutter, rows: Mapping[Node, Row]) -> None:
+    def __init__(self, bench: Bench, cutter: Cutter, rows: Mapping[Node, Row]) -> None:
         self.suspects: list[Suspect] = []
         self.cleared: set[Node] = set()
         self.undecided: set[Node] = set()
         self.complete = True
         self.had_wrong_inputs = False
-        self.local = Store(checker.scratch, checker.budget // 32)
-        self.marked = Store(checker.scratch, checker.budget // 32)
-        self._checker = checker
+        self.local = Store(bench.scratch, bench.budget // 32)
+        self.marked = Store(bench.scratch, bench.budget // 32)
+        self._bench = bench
         self._cutter = cutter
         self._recording = cutter.recording
         self._graph = cutter.graph
@@ -80,7 +80,7 @@ class Scan:
         self._rows = rows
         self._tainted: set[str] = set()
         self._failed_builds = 0
-        self._dynamic = checker.shares_engines and bool(cutter.recording.case.profile)
+        self._dynamic = bench.shares_engines and bool(cutter.recording.case.profile)
 
     @property
     def checked_all(self) -> bool:
@@ -108,10 +108,10 @@ class Scan:
 
         They come under the engine's own names and in its layouts, so only some can be compared.
         """
-        checker, case = self._checker, self._recording.case
-        if _UNFUSED not in checker.runtime.members:
+        bench, case = self._bench, self._recording.case
+        if _UNFUSED not in bench.runtime.members:
             return
-        result = checker.prober.run(Request.of(case, checker.config, runs=1, inspect=True, unfused=True))
+        result = bench.subject.run(Request.of(case, bench.config, runs=1, inspect=True, unfused=True))
         made = [tensor for layer in result.layers if isinstance(layer, dict) for tensor in layer.get("Outputs", ())]
         linear = {tensor["Name"] for tensor in made if not _VECTORISED.search(tensor.get("Format/Datatype", "major"))}
         names = {name for name in result.outputs if name in self._graph.producer and name in linear | self._outputs}
@@ -130,7 +130,7 @@ class Scan:
                 continue
             outlines = [self._recording.outline(name) for name in node.outputs]
             added = sum(math.prod(shape or ()) * dtype.itemsize for dtype, shape in outlines)
-            if nodes and (size + added > self._checker.budget // 4 or len(nodes) == _MOST_SLICE_NODES):
+            if nodes and (size + added > self._bench.budget // 4 or len(nodes) == _MOST_SLICE_NODES):
                 yield nodes
                 nodes, size = [], 0
             nodes.append(node)
@@ -154,7 +154,7 @@ class Scan:
         marked = [name for node in nodes for name in node.outputs if self._markable(node, name)]
         if not marked:
             return True
-        checker, wanted = self._checker, set(marked)
+        bench, wanted = self._bench, set(marked)
         inside = {name for node in nodes for name in node.outputs}
         case = self._cutter.cut(self._graph.ancestors(marked, lambda name: name not in inside), marked, self._dynamic)
         for name in case.feeds:
@@ -162,8 +162,8 @@ class Scan:
             if name in self.marked and _usable(self.marked[name].data, case.feeds[name]):
                 case.feeds[name] = self.marked[name].narrow()
         # A builder's lowest level is much quicker, and with every tensor marked there is little left to optimise.
-        config = dataclasses.replace(checker.config, opt_level=0) if checker.runtime.has_builder else checker.config
-        result = checker.prober.run(checker.request(case, f"scan of {marked[0]}", config=config, runs=1, cached=True))
+        config = dataclasses.replace(bench.config, opt_level=0) if bench.runtime.has_builder else bench.config
+        result = bench.subject.run(bench.request(case, f"scan of {marked[0]}", config=config, runs=1, cached=True))
         if result.status != "ran":
             return False
         members = set(nodes)
@@ -210,7 +210,7 @@ class Scan:
     def _judge(
         self, node: Node, group: list[Node], inputs: dict[str, Value], actual: dict[str, Value]
     ) -> tuple[Suspect | None, float]:
-        comparison = Comparison(self._checker.judge, self._graph, group, inputs.__getitem__, list(actual))
+        comparison = Comparison(self._bench.judge, self._graph, group, inputs.__getitem__, list(actual))
         arrays = {name: value.data for name, value in actual.items()}
         judgements = comparison.rate(arrays)
         local = max(judgement.error for judgement in judgements.values())
@@ -220,7 +220,7 @@ class Scan:
                 self.undecided.add(node)
             return None, local
         kind = max(judgements.values(), key=lambda judgement: judgement.ratio).kind or "mismatch"
-        problem = range_problem(comparison, arrays) if self._checker.may_lose_range(comparison) else None
+        problem = range_problem(comparison, arrays) if self._bench.may_lose_range(comparison) else None
         suspect = Suspect(node, group, kind, problem[0] if problem else "backend", ratio)
         self.suspects.append(suspect)
         for name, value in actual.items():

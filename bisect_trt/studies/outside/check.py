@@ -25,7 +25,7 @@ from ...data.load import Draft, find_outputs, read_outputs
 from ...model.case import Case
 from ...model.spec import TensorSpec
 from ...model.values import widen
-from ...probe.checker import Checker
+from ...probe.bench import Bench
 from ...probe.comparison import Comparison, worst
 from ...probe.request import Request
 from ...reference.kernels import CannotRun
@@ -44,13 +44,13 @@ class UserOutputCheck:
     """Compares the user's own outputs with the reference, on every sample. `doubt` says why that proved nothing."""
 
     def __init__(
-        self, checker: Checker, observed: Sources, expected: Sources, engine: str | os.PathLike[str] | None
+        self, bench: Bench, observed: Sources, expected: Sources, engine: str | os.PathLike[str] | None
     ) -> None:
         self.notices: list[str] = []
         self.doubt: str | None = None
         self._sources = {"observed": observed, "expected": expected}
         self._engine_file = engine
-        self._checker = checker
+        self._bench = bench
         self._outputs: dict[str, list[Draft]] = {}
         self._engine: list[Result] = []
 
@@ -71,13 +71,13 @@ class UserOutputCheck:
     def run_engine(self, cases: Sequence[Case]) -> None:
         if self._engine_file is None:
             return
-        checker, path = self._checker, Path(self._engine_file)
-        runtime, name = checker.runtime, quoted(str(path))
+        bench, path = self._bench, Path(self._engine_file)
+        runtime, name = bench.runtime, quoted(str(path))
         if not runtime.can_run:
             raise SetupError(f"The engine {name} cannot be run, since there is no GPU. Check nvidia-smi.")
-        checker.progress("Running your engine")
+        bench.progress("Running your engine")
         for case in cases:
-            result = checker.prober.run(Request.of(case, checker.config, engine=path.resolve()))
+            result = bench.subject.run(Request.of(case, bench.config, engine=path.resolve()))
             message = printable(" ".join(result.message.split()))
             if result.status == "bad_engine":
                 raise InputError(f"The engine {name} {why_unloadable(message, runtime.label)} It said: {message}")
@@ -100,15 +100,15 @@ class UserOutputCheck:
         diagnoses: list[Diagnosis] = []
         remarks: dict[str, str] = {}
         for index, case in zip(range(max(counts.values(), default=0)), samples.cases, strict=False):
-            self._checker.progress("Comparing your own outputs")
-            recording = self._checker.record(case)
+            self._bench.progress("Comparing your own outputs")
+            recording = self._bench.record(case)
             if recording.uncheckable_nodes:
                 self.doubt = (
                     "Your outputs could not be compared, because the model has random nodes or ones that ONNX Runtime "
                     "cannot run."
                 )
                 return []
-            comparison = self._checker.judge.compare(case, recording.lookup)
+            comparison = self._bench.judge.compare(case, recording.lookup)
             for flag in [flag for flag in checks if index < counts.get(flag, 0)]:
                 found = checks[flag](_Sample(index, recording, comparison, samples.outputs.get(index, {})))
                 if isinstance(found, str):
@@ -128,7 +128,7 @@ class UserOutputCheck:
     def _export(self, sample: _Sample) -> list[Diagnosis] | str:
         """Like the other checks, it gives a remark for outputs that are right, and no diagnosis for a doubt."""
         # Training frameworks use TF32 on a GPU by default.
-        judge, case = self._checker.judge, sample.recording.case
+        judge, case = self._bench.judge, sample.recording.case
         judge = dataclasses.replace(judge, precision=dataclasses.replace(judge.precision, tf32=True))
         judgements = judge.compare(case, sample.recording.lookup).rate(self._load("expected", sample))
         doubtful = {} if judge.tolerance else _doubtful(judgements)
@@ -187,7 +187,7 @@ class UserOutputCheck:
 
         def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
             try:
-                values = comparison.judge.reference.outputs(Case(case.graph, feeds))
+                values = comparison.judge.rounding.outputs(Case(case.graph, feeds))
             except CannotRun:
                 return None
             return {name: value.data for name, value in values.items() if value.is_tensor}

@@ -14,7 +14,7 @@ from ...core.results import Measurement
 from ...core.text import printable
 from ...model.graph import Graph
 from ...model.values import widen
-from ...probe.checker import Checker
+from ...probe.bench import Bench
 from ...probe.request import Request
 from .simulation import Simulation
 
@@ -64,9 +64,9 @@ class Engine:
 class Engines:
     """The user's own file builds in the background where builds overlap, and a plan's engine beside it."""
 
-    def __init__(self, checker: Checker, simulation: Simulation, build_only: bool) -> None:
-        self.runs = checker.runtime.can_run and not build_only
-        self._checker = checker
+    def __init__(self, bench: Bench, simulation: Simulation, build_only: bool) -> None:
+        self.runs = bench.runtime.can_run and not build_only
+        self._bench = bench
         self._simulation = simulation
 
     def request(self, config: BuildConfig, graph: Graph | None = None) -> Request:
@@ -80,7 +80,7 @@ class Engines:
 
     def measure(self, request: Request, first: Result | None = None) -> Engine:
         """`first` is the result of the request itself, if it has been made."""
-        prober, cases = self._checker.prober, self._simulation.cases
+        prober, cases = self._bench.subject, self._simulation.cases
         engine = Engine(request, [first or prober.run(request)])
         while engine.results[-1].status == "ran" and len(engine.results) < len(cases):
             case = cases[len(engine.results)]
@@ -95,4 +95,4 @@ class Engines:
         if engine.scores is not None:
             case = self._simulation.cases[len(engine.results) - 1]
             timed = dataclasses.replace(engine.request, samples=[case.feeds], profile=case.profile, timed=True)
-            engine.latency = self._checker.prober.run(timed).latency
+            engine.latency = self._bench.subject.run(timed).latency

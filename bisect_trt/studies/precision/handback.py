@@ -18,7 +18,7 @@ from ...model.float_types import FORMAT_NAMES
 from ...model.operators import DEQUANTIZERS, PRODUCTS, QUANTIZERS
 from ...model.save import save_model
 from ...model.values import FLOAT16
-from ...probe.checker import Checker
+from ...probe.bench import Bench
 from .engines import Engine
 from .proof import Proof, pinned_products, weakly_typed_config
 from .repairs import Proposal, Repairs
@@ -90,13 +90,13 @@ def precision_record(
     return record
 
 
-def hand_back(report: Report, checker: Checker, repairs: Repairs, as_is: Engine | None, proof: Proof) -> Workaround:
+def hand_back(report: Report, bench: Bench, repairs: Repairs, as_is: Engine | None, proof: Proof) -> Workaround:
     """Write the files of a plan that stands."""
     proposal, engine = proof.proposal, proof.engine
     if proposal is None:
         nothing = [f"Nothing short of fp32 meets the budget of {repairs.simulation.budget}."]
         return Workaround(False, tried=proof.tried or nothing)
-    config = engine.request.config if engine else checker.config
+    config = engine.request.config if engine else bench.config
     save_model(proposal.graph, report.directory / MODEL)
     if proposal.layers or pinned_products(config, proposal):
         weak = weakly_typed_config(dataclasses.replace(config, strongly_typed=False), repairs, proposal)
@@ -109,7 +109,7 @@ def hand_back(report: Report, checker: Checker, repairs: Repairs, as_is: Engine 
         checked=proof.checked,
     )
     if engine is not None and as_is is not None:
-        flags = trtexec_flags(config) if checker.runtime.is_tensorrt else our_flags(config)
+        flags = trtexec_flags(config) if bench.runtime.is_tensorrt else our_flags(config)
         workaround.flags = [shlex.quote(flag) for flag in flags]
         workaround.latency_ms, workaround.original_latency_ms = (
             measured.measurement("").latency_ms for measured in (engine, as_is)

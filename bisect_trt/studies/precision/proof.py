@@ -15,7 +15,7 @@ from ...model.build_config import with_quantized_flags
 from ...model.float_types import FORMAT_NAMES
 from ...model.graph import Graph
 from ...model.values import BFLOAT16, FLOAT16, HALF_TYPES
-from ...probe.checker import Checker
+from ...probe.bench import Bench
 from .engines import Engine, Engines
 from .repairs import Proposal, Repairs
 from .simulation import Margin
@@ -59,9 +59,9 @@ def pinned_products(config: BuildConfig, proposal: Proposal) -> list[str]:
 class Prover:
     """`last` is the latest plan that was tried, with its engine, whether or not it met the budget."""
 
-    def __init__(self, checker: Checker, repairs: Repairs, engines: Engines) -> None:
+    def __init__(self, bench: Bench, repairs: Repairs, engines: Engines) -> None:
         self.last: tuple[Proposal, Engine] | None = None
-        self._checker = checker
+        self._bench = bench
         self._repairs = repairs
         self._engines = engines
         self._budget = repairs.simulation.budget
@@ -69,9 +69,9 @@ class Prover:
 
     def as_is(self, *meanwhile: Callable[[], object]) -> Engine:
         """The untouched model's engine. Each step in `meanwhile` is taken if it is still building by then."""
-        request = self._engines.request(self._checker.config)
-        self._checker.progress("Building the untouched model")
-        pending = self._checker.prober.start(request)
+        request = self._engines.request(self._bench.config)
+        self._bench.progress("Building the untouched model")
+        pending = self._bench.subject.start(request)
         for step in meanwhile:
             if not pending.done():
                 step()
@@ -81,12 +81,12 @@ class Prover:
 
     def attempt(self, margin: Margin, tf32: bool = True) -> bool:
         """Plan with this margin, and build the plan. Say whether there was a new one."""
-        checker, runtime = self._checker, self._checker.runtime
-        checker.progress("Choosing what to keep in higher precision")
+        bench, runtime = self._bench, self._bench.runtime
+        bench.progress("Choosing what to keep in higher precision")
         proposal = self._repairs.propose(margin)
         if proposal is None:
             return False
-        config = dataclasses.replace(checker.config, tf32=checker.config.tf32 and tf32)
+        config = dataclasses.replace(bench.config, tf32=bench.config.tf32 and tf32)
         if runtime.picks_types(config):
             config = weakly_typed_config(config, self._repairs, proposal)
             config = self._pinning(config, proposal) if self._pins_products else config
@@ -95,11 +95,11 @@ class Prover:
         if self.last and (self.last[0].kept, self.last[1].request.config) == (proposal.kept, config):
             return False
         _log.debug("%s gives %s in simulation", margin, proposal.scores)
-        checker.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
+        bench.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
         engine = self._engines.measure(self._engines.request(config, proposal.graph))
         can_pin = runtime.picks_types(config) and proposal.products and self._pins_products is None
         if can_pin and _looks_like_fp32(engine):
-            checker.progress("Building the plan again, with its products held in 16 bits")
+            bench.progress("Building the plan again, with its products held in 16 bits")
             request = self._engines.request(self._pinning(config, proposal), proposal.graph)
             pinned = self._engines.measure(dataclasses.replace(request, slot="pinned plan"))
             self._pins_products = pinned.built and not _looks_like_fp32(pinned)
@@ -138,7 +138,7 @@ class Prover:
             )
             # The simulation leaves out TF32, in which the islands' own products may run.
             margin = _wider(proposal.margin, engine.scores["l2"] / (proposal.scores["l2"] or 1e-9))
-            if len(proof.tried) == _MOST_BUILDS or not self.attempt(margin, not self._checker.runtime.uses_tf32):
+            if len(proof.tried) == _MOST_BUILDS or not self.attempt(margin, not self._bench.runtime.uses_tf32):
                 proof.tried.append("No plan meets the budget here. `bisect-trt MODEL` looks for a wrong node.")
                 break
         if proof.engine is not None:
@@ -151,8 +151,8 @@ class Prover:
 
     def _weigh_evidence(self, proof: Proof, engine: Engine, as_is: Engine, lost_range: bool) -> None:
         """An engine that meets the budget proves nothing unless it is seen to use 16 bits."""
-        title, half = self._checker.runtime.title, self._repairs.half
-        picks_types = self._checker.runtime.picks_types(engine.request.config)
+        title, half = self._bench.runtime.title, self._repairs.half
+        picks_types = self._bench.runtime.picks_types(engine.request.config)
         if not engine.built:
             also = "" if as_is.built else ", as it does on the model itself"
             proof.evidence = f"{title} fails on it{also} ({engine.problem}). `bisect-trt MODEL` finds the node."
@@ -196,8 +196,8 @@ class Prover:
 
     def _fp32(self) -> Engine:
         repairs = self._repairs
-        self._checker.progress("Building the model in fp32")
-        config = dataclasses.replace(self._checker.config, fp16=False, bf16=False)
+        self._bench.progress("Building the model in fp32")
+        config = dataclasses.replace(self._bench.config, fp16=False, bf16=False)
         graph = repairs.dequantizer.truth if repairs.dequantizer else None
         if graph is None and repairs.planner is not None and repairs.typed:
             graph = repairs.planner.mixed.convert(repairs.planner.mixed.nodes)

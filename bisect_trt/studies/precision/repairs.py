@@ -194,4 +194,4 @@ def held_nodes(config: BuildConfig, graph: Graph) -> list[str]:
 
 
 def _kept(node: NodeRef, reason: str) -> KeptNode:
-    return KeptNode(node.name, node.op_type, node.outputs, node.path, reason)
+    return KeptNode(node.name, node.op_type, node.outputs, node.path, node.module, node.source, reason)

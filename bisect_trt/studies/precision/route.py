@@ -8,15 +8,16 @@ import dataclasses
 from ...compare.accuracy import Budget
 from ...compare.metrics import distance
 from ...core.clock import OutOfTime
+from ...core.progress import suspicion
 from ...core.results import Diagnosis, Report, Workaround
-from ...core.text import UNCONFIRMED, scores_text
+from ...core.text import scores_text
 from ...model.precision import ConversionError
-from ...probe.checker import Checker
+from ...probe.bench import Bench
+from ...probe.fault import Fault
 from ...reference.kernels import CannotRun
 from ...reference.ranges import Narrowing, leaves_range
 from ...reference.recording import Recording
 from ..locate.effects import Effects, Hypothesis
-from ..locate.fault import Fault
 from ..locate.investigation import Investigation
 from ..locate.locator import Locator
 from ..locate.lost_range import range_fault
@@ -32,44 +33,44 @@ from .table import add_ranges, add_simulated, clear_harmless_range
 class PrecisionRoute:
     """Made only for a run in 16 bits or with a budget, of a model that can be simulated."""
 
-    def __init__(self, checker: Checker, samples: Samples, repairs: Repairs, budget: Budget | None) -> None:
-        self._checker = checker
+    def __init__(self, bench: Bench, samples: Samples, repairs: Repairs, budget: Budget | None) -> None:
+        self._bench = bench
         self._samples = samples
         self._repairs = repairs
         self._budget = budget
         self._as_is: Engine | None = None
         self._proof: Proof | None = None
-        self._held: Checker | None = None
-        self._range_checker = checker
+        self._held: Bench | None = None
+        self._range_bench = bench
         if budget is None and repairs.error_in_range is not None:
             # The user asked for no more than a cure of the lost range.
             least = repairs.simulation.budget.limits["l2"]
             repairs.simulation.budget = Budget({"l2": max(least, float(f"{2 * repairs.error_in_range:.2g}"))})
-        if checker.prober.overlaps and repairs.error_in_range is not None:
-            checker.progress("Choosing what to keep in higher precision")
+        if bench.subject.overlaps and repairs.error_in_range is not None:
+            bench.progress("Choosing what to keep in higher precision")
             repairs.propose(Margin())  # TensorRT is still loading, and the next line waits for it.
-        self._prover = Prover(checker, repairs, Engines(checker, repairs.simulation, build_only=False))
+        self._prover = Prover(bench, repairs, Engines(bench, repairs.simulation, build_only=False))
 
     @classmethod
-    def of(cls, checker: Checker, samples: Samples, budget: Budget | None) -> PrecisionRoute | None:
-        graph, config = samples.cases[0].graph, checker.config
+    def of(cls, bench: Bench, samples: Samples, budget: Budget | None) -> PrecisionRoute | None:
+        graph, config = samples.cases[0].graph, bench.config
         flagged = flagged_half(config)
         half = own_half(graph) if flagged is None else flagged
         if (half is None and budget is None) or samples.recording(0).uncheckable_nodes:
             return None
         with contextlib.suppress(CannotRun, ConversionError):
-            reference, held = checker.judge.reference, held_nodes(config, graph)
+            reference, held = bench.reference, held_nodes(config, graph)
             repairs = Repairs(reference, samples.cases, budget or Budget.parse([]), half, held, typed=flagged is None)
-            return cls(checker, samples, repairs, budget)
+            return cls(bench, samples, repairs, budget)
         return None
 
-    def checker_of(self, fault: Fault) -> Checker:
+    def bench_of(self, fault: Fault) -> Bench:
         """A fault that lay under an overflow was found with the plan's nodes in fp32, and its repro needs them so."""
-        return (self._held or self._checker) if fault.blame == "backend" else self._range_checker
+        return (self._held or self._bench) if fault.blame == "backend" else self._range_bench
 
     def investigate_range(self) -> bool:
         """If values leave the format's range, find the faults from the plan, with no scan or bisection."""
-        checker, samples, prover = self._checker, self._samples, self._prover
+        bench, samples, prover = self._bench, self._samples, self._prover
         if self._repairs.error_in_range is None:
             return False
         # The plan goes second. Begun together, two builds of one model time the same layers at once, and both crawl.
@@ -87,7 +88,7 @@ class PrecisionRoute:
         beneath = self._fault_beneath(proposal, engine)
         if beneath is None:
             self._proof = prover.prove(as_is, with_fp32=False)
-        investigation = beneath or Investigation(checker, samples.recording(index))
+        investigation = beneath or Investigation(bench, samples.recording(index))
         fault = self._range_fault(index, proposal, engine, investigation)
         if fault is None and not investigation.faults:
             return False
@@ -111,10 +112,10 @@ class PrecisionRoute:
         found = self._repairs.simulation.score_each(map(as_is.outputs, range(len(as_is.results))))
         for result, scores in zip(self._samples.results, found, strict=False):
             result.verdict = "fault" if self._budget.spent(scores) > 1 else result.verdict
-        title, config = self._checker.runtime.title, self._checker.config
+        title, config = self._bench.runtime.title, self._bench.config
         if self._repairs.half is not None:
             name, fix = format_name(self._repairs), "--workaround finds the nodes to keep in fp32."
-        elif config.tf32 and self._checker.runtime.uses_tf32:
+        elif config.tf32 and self._bench.runtime.uses_tf32:
             name, fix = "TF32", "Build with --no-tf32."
         else:
             name, fix = "fp32", "Allow a larger error."
@@ -135,26 +136,26 @@ class PrecisionRoute:
             if repair:
                 self._as_is = self._as_is or self._prover.as_is()
                 self._proof = self._proof or self._prover.prove(self._as_is, False, lost_range=bool(faults))
-                report.workaround = hand_back(report, self._checker, repairs, self._as_is, self._proof)
+                report.workaround = hand_back(report, self._bench, repairs, self._as_is, self._proof)
             proof = self._proof or Proof()
             if self._as_is is not None and self._as_is.scores is not None:
                 report.precision = precision_record(repairs, self._as_is, proof, self._as_is.scores, report.directory)
             add_ranges(investigation.rows, repairs, proof.proposal)
             add_simulated(investigation.rows, repairs, investigation.recording, index)
         except (OutOfTime, KeyboardInterrupt):
-            self._checker.prober.abandon()
+            self._bench.subject.abandon()
             if repair and report.workaround is None:
                 report.workaround = Workaround(False, tried=["The search for a plan was stopped early."])
         return repair
 
     def _fault_beneath(self, proposal: Proposal, engine: Engine) -> Investigation | None:
         """If the backend is wrong even with the plan, investigate it so."""
-        checker, simulation = self._checker, self._repairs.simulation
+        bench, simulation = self._bench, self._repairs.simulation
         errors = [scores["l2"] for scores in simulation.score_each(map(engine.outputs, range(len(engine.results))))]
         index = errors.index(max(errors))
-        if not checker.is_wrong(checker.assess(simulation.cases[index], engine.results[index])):
+        if not bench.is_wrong(bench.assess(simulation.cases[index], engine.results[index])):
             return None
-        held = checker.with_config(weakly_typed_config(checker.config, self._repairs, proposal))
+        held = bench.with_config(weakly_typed_config(bench.config, self._repairs, proposal))
         precision = dataclasses.replace(held.judge.precision, held=frozenset(proposal.layers))
         self._held = dataclasses.replace(held, judge=dataclasses.replace(held.judge, precision=precision))
         investigation = Investigation(self._held, self._samples.recording(index))
@@ -172,16 +173,16 @@ class PrecisionRoute:
         recording = samples.recording(min(missed, key=samples.cases.size))
         if (hypothesis := self._hypothesis(recording, proposal)) is None:
             return
-        builder = self._quick_checker()
-        effects = Effects(recording, self._checker.judge.compare(recording.case, recording.lookup))
+        builder = self._quick_bench()
+        effects = Effects(recording, self._bench.judge.compare(recording.case, recording.lookup))
         fault = range_fault(builder, builder.cutter(recording), effects, hypothesis, latent=False, whole_way=True)
         if fault is not None:
-            self._checker.progress(f"{UNCONFIRMED}{fault.cause!r}")
+            self._bench.progress(suspicion(fault.cause))
             Locator(builder).shrink_repro(fault)
 
     def _hypothesis(self, recording: Recording, proposal: Proposal) -> Hypothesis | None:
         """The plan's nodes at which this sample leaves the range, in the same direction as at the first of them."""
-        precision, named = self._checker.judge.precision, {node.name: node for node in recording.graph.nodes}
+        precision, named = self._bench.judge.precision, {node.name: node for node in recording.graph.nodes}
         starts = {cause.node: cause.kind for cause in proposal.causes.values()}
         blames = {
             node: "underflow" if starts[name] == "underflow" else "overflow"
@@ -195,19 +196,19 @@ class PrecisionRoute:
         hook = Narrowing(precision, {named[name] for name in proposal.layers if name in named}, saturate=True)
         return Hypothesis([node for node in blames if blames[node] == blame], hook, blame)  # type: ignore[arg-type]
 
-    def _quick_checker(self) -> Checker:
+    def _quick_bench(self) -> Bench:
         """Lost range needs no one kernel, and timing the fp16 ones can take a minute even for a few nodes."""
-        checker = self._checker
-        if checker.runtime.is_tensorrt and checker.config.opt_level is None:
-            return checker.with_config(dataclasses.replace(checker.config, opt_level=0))
-        return checker
+        bench = self._bench
+        if bench.runtime.is_tensorrt and bench.config.opt_level is None:
+            return bench.with_config(dataclasses.replace(bench.config, opt_level=0))
+        return bench
 
     def _range_fault(self, index: int, proposal: Proposal, engine: Engine, known: Investigation) -> Fault | None:
-        checker, recording, as_is = self._checker, self._samples.recording(index), self._as_is
+        bench, recording, as_is = self._bench, self._samples.recording(index), self._as_is
         assert as_is is not None
         if (hypothesis := self._hypothesis(recording, proposal)) is None:
             return None
-        effects = Effects(recording, checker.judge.compare(recording.case, recording.lookup))
+        effects = Effects(recording, bench.judge.compare(recording.case, recording.lookup))
         actual = as_is.outputs(index)
         # A single node always overflows once its result is an output. That shows the model's fault only if the whole
         # model's outputs bear it out: they are as predicted or, beside another fault, the plan changes them.
@@ -218,15 +219,15 @@ class PrecisionRoute:
             as_simulated = distance(simulated, actual) < distance(exact, actual) / 2
             borne_out = as_simulated or effects.explains(hypothesis, actual)
         faulty = {node.position[0] for fault in known.faults for node in fault.members}
-        quick = checker if known.faults else self._quick_checker()
-        for builder in [checker] if quick is checker else [quick, checker]:
+        quick = bench if known.faults else self._quick_bench()
+        for builder in [bench] if quick is bench else [quick, bench]:
             fault = range_fault(builder, builder.cutter(recording), effects, hypothesis, False, not borne_out, faulty)
             if fault is not None:
-                self._range_checker = builder
-                checker.progress(f"Shrinking the repro of {fault.cause!r}")
+                self._range_bench = builder
+                bench.progress(f"Shrinking the repro of {fault.cause!r}")
                 Locator(builder).shrink_repro(fault)
                 if not known.faults:
-                    whole = checker.assess(recording.case, as_is.results[index], effects.comparison)
+                    whole = bench.assess(recording.case, as_is.results[index], effects.comparison)
                     known.whole = known.checked = whole
                 return fault
         return None

@@ -19,7 +19,7 @@ from ...model.case import Case
 from ...model.graph import Graph
 from ...model.precision import ConversionError
 from ...model.values import BFLOAT16, FLOAT16
-from ...probe.checker import Checker
+from ...probe.bench import Bench
 from ...reference.kernels import RunFailed, Unsupported
 from ..locate.table import blank_rows
 from .engines import Engine, Engines
@@ -37,19 +37,19 @@ class Untellable(Exception):
     """The model cannot be held to a budget. The message says why."""
 
 
-def simulate(checker: Checker, cases: Sequence[Case], budget: Budget, float_model: Graph | None) -> Repairs:
+def simulate(bench: Bench, cases: Sequence[Case], budget: Budget, float_model: Graph | None) -> Repairs:
     """With no flag, a model is studied in the types that it has, or else in fp16."""
-    graph, config = cases[0].graph, checker.config
+    graph, config = cases[0].graph, bench.config
     if float_model is not None and not graph.quantized:
         raise InputError("--float-model is for a model with QuantizeLinear and DequantizeLinear nodes. Drop it.")
     if any(proto.op_type in operators.RANDOM for proto in graph.reached(node.proto for node in graph.nodes)):
         raise Untellable("The model draws random numbers, so no two runs agree. Export it with those as inputs.")
     own, flagged = own_half(graph), flagged_half(config)
     half = next((dtype for dtype in (flagged, own) if dtype is not None), None if graph.quantized else FLOAT16)
-    checker.progress("Simulating the model")
+    bench.progress("Simulating the model")
     try:
         repairs = Repairs(
-            checker.judge.reference,
+            bench.reference,
             cases,
             budget,
             half,
@@ -78,19 +78,19 @@ def simulate(checker: Checker, cases: Sequence[Case], budget: Budget, float_mode
     return repairs
 
 
-def config_for(repairs: Repairs, checker: Checker) -> BuildConfig:
+def config_for(repairs: Repairs, bench: Bench) -> BuildConfig:
     """The flags that build the model as it was simulated."""
-    by_flag = not repairs.typed or checker.runtime.picks_types(checker.config)
+    by_flag = not repairs.typed or bench.runtime.picks_types(bench.config)
     flags = {"fp16": by_flag and repairs.half == FLOAT16, "bf16": by_flag and repairs.half == BFLOAT16}
-    return dataclasses.replace(checker.config, **flags)  # type: ignore[arg-type]
+    return dataclasses.replace(bench.config, **flags)  # type: ignore[arg-type]
 
 
 class PrecisionStudy:
     """Fills in the report. Without `engines`, it rests on the simulation alone."""
 
-    def __init__(self, report: Report, checker: Checker, repairs: Repairs, engines: Engines | None) -> None:
+    def __init__(self, report: Report, bench: Bench, repairs: Repairs, engines: Engines | None) -> None:
         self._report = report
-        self._checker = checker
+        self._bench = bench
         self._repairs = repairs
         self._engines = engines
         self._simulation = repairs.simulation
@@ -98,7 +98,7 @@ class PrecisionStudy:
 
     def run(self, names: Sequence[str]) -> None:
         report, repairs, engines = self._report, self._repairs, self._engines
-        prover = Prover(self._checker, repairs, engines) if engines else None
+        prover = Prover(self._bench, repairs, engines) if engines else None
         as_is = None
         if prover is not None:
             needs_plan = self._budget.spent(repairs.scores) > _CLEAR_MISS
@@ -111,11 +111,11 @@ class PrecisionStudy:
                 if prover and as_is:
                     proof = prover.prove(as_is, with_fp32=True, backend_is_wrong=miscomputed)
                 else:
-                    self._checker.progress("Choosing what to keep in higher precision")
+                    self._bench.progress("Choosing what to keep in higher precision")
                     proof = Proof(repairs.propose(Margin()), evidence="No backend has built it.")
-                report.workaround = hand_back(report, self._checker, repairs, as_is, proof)
+                report.workaround = hand_back(report, self._bench, repairs, as_is, proof)
             except (OutOfTime, KeyboardInterrupt):
-                self._checker.prober.abandon()
+                self._bench.subject.abandon()
                 report.workaround = Workaround(False, tried=["The search for a plan was stopped early."])
             if proof.proposal is None and not miscomputed:
                 report.summary += f" {report.workaround.tried[-1]}"
@@ -129,11 +129,11 @@ class PrecisionStudy:
         if as_is is None or as_is.scores is None:
             return repairs.results
         if budget.spent(as_is.scores) <= 1 < budget.spent(repairs.scores) and repairs.half is not None:
-            picks = self._checker.runtime.picks_types(self._checker.config)
+            picks = self._bench.runtime.picks_types(self._bench.config)
             real = as_is.size is not None and (not picks or has_shrunk(as_is.size, repairs.as_is))
             if not real or repairs.error_in_range is not None:
                 self._report.notices.append(
-                    f"{self._checker.runtime.title} gave {scores_text(as_is.scores)} this time, by computing some or "
+                    f"{self._bench.runtime.title} gave {scores_text(as_is.scores)} this time, by computing some or "
                     "all nodes in fp32 of its own accord. A build that really uses 16 bits there will not."
                 )
                 return repairs.results
@@ -148,7 +148,7 @@ class PrecisionStudy:
             SampleResult(name, "fault" if missed and budget.spent(found) > 1 else "agree", found["l2"])
             for name, found in zip(names, self._simulation.score_each(results), strict=True)
         ]
-        where = "in simulation" if simulated else f"on {self._checker.runtime.title}"
+        where = "in simulation" if simulated else f"on {self._bench.runtime.title}"
         report.verdict = "fault" if missed else "agree"
         report.summary = (
             f"In {format_name(repairs)}, the model {'misses' if missed else 'meets'} the budget of {budget}: "
@@ -160,19 +160,19 @@ class PrecisionStudy:
             report.notices.append("There is little headroom: values twice as large as these would overflow fp16.")
         if as_is is None or simulated or not missed or repairs.error_in_range is not None:
             return False
-        if repairs.has_own_islands and self._checker.runtime.picks_types(self._checker.config):
+        if repairs.has_own_islands and self._bench.runtime.picks_types(self._bench.config):
             report.summary += " A builder that picks types itself is free to ignore the model's own fp32 nodes."
             return False
         index = max(range(len(names)), key=lambda at: report.samples[at].error or 0)
-        probe = self._checker.assess(self._simulation.cases[index], as_is.results[index])
-        if not self._checker.is_wrong(probe):
+        probe = self._bench.assess(self._simulation.cases[index], as_is.results[index])
+        if not self._bench.is_wrong(probe):
             cause = "quantisation" if repairs.dequantizer else "rounding"
-            report.summary += f" That is lost to {cause}, and no fault of {self._checker.runtime.title}'s."
+            report.summary += f" That is lost to {cause}, and no fault of {self._bench.runtime.title}'s."
             return False
         what = "quantised model" if repairs.dequantizer else "model"
         report.summary += (
             f" {format_name(repairs)} itself accounts for {scores_text(repairs.scores)}. Beyond that, "
-            f"{self._checker.runtime.title} computes the {what} wrongly: it is "
+            f"{self._bench.runtime.title} computes the {what} wrongly: it is "
             f"{error_text(probe.judgements[probe.worst_output].error)} from ONNX Runtime's run of the same {what}. "
             "`bisect-trt MODEL` finds the node."
         )
@@ -181,11 +181,11 @@ class PrecisionStudy:
     def _add_table(self, proof: Proof, names: Sequence[str]) -> None:
         report = self._report
         index = max(range(len(names)), key=lambda at: report.samples[at].error or 0)
-        recording = self._checker.record(self._simulation.cases[index])
+        recording = self._bench.record(self._simulation.cases[index])
         rows = blank_rows(recording)
         add_ranges(rows, self._repairs, proof.proposal)
         if dequantizer := self._repairs.dequantizer:
             unquantized = dequantizer.quantizers.without(dequantizer.removable)
-            recording = self._checker.record(Case(unquantized, recording.case.feeds))
+            recording = self._bench.record(Case(unquantized, recording.case.feeds))
         add_simulated(rows, self._repairs, recording, index)
         report.sample, report.rows = names[index], list(rows.values())

@@ -15,15 +15,16 @@ from ...config.build import BuildConfig
 from ...core.text import error_text, quoted, shape_text
 from ...model.case import Case
 from ...model.graph import Graph
-from ...model.rewrites.hold_random_values import hold_random_values
 from ...model.save import to_model
-from ...probe.checker import Checker, Probe
+from ...probe.bench import Bench
 from ...probe.comparison import Comparison, Judge, worst
+from ...probe.outcome import Probe
 from ...probe.request import Request
 from ...reference.kernels import CannotRun
 from ...reference.precision import Precision
+from ...remedies.hold_random_values import hold_random_values
+from ...remedies.tensors import RecordedTensors
 from .local_errors import equal_locally
-from .tensors import RecordedTensors
 
 _MOST_NOTES = 4
 
@@ -37,13 +38,13 @@ class Checks:
 
     def __init__(
         self,
-        checker: Checker,
+        bench: Bench,
         tensors: RecordedTensors,
         first: Case,
         corners: Sequence[Case] = (),
         samples: Sequence[Case] = (),
     ) -> None:
-        self._checker = checker
+        self._bench = bench
         self._tensors = tensors
         self._first = first
         self._corners = corners
@@ -53,30 +54,28 @@ class Checks:
     def possible(self) -> bool:
         """Whether the reference has a result that can be repeated."""
         held = self._held(self._first)
-        return not (self._tensors.recording if held is self._first else self._checker.record(held)).uncheckable_nodes
+        return not (self._tensors.recording if held is self._first else self._bench.record(held)).uncheckable_nodes
 
     def check(self, graph: Graph, config: BuildConfig, tries: int, **request: Any) -> tuple[Probe, list[str]]:
         """The first probe that does not pass, or else the first sample's, and notes on how the outputs changed.
 
         Raises NotEqual. The other samples are read only once the first has passed.
         """
-        checker, case = self._checker.with_config(config), with_graph(self._first, graph)
+        bench, case = self._bench.with_config(config), with_graph(self._first, graph)
         errors: dict[str, float] = {}
         notes = self._on_reference(graph, [self._first, *self._corners], errors)
         held = self._held(case).graph
 
         def run(original: Case, **changes: Any) -> Probe:
             changed = with_graph(original, held)
-            result = checker.prober.run(Request.of(changed, config, **(request | changes)))
-            comparison = (
-                self._compare(changed if notes else original, checker.judge) if result.status == "ran" else None
-            )
-            return checker.assess(with_graph(original, graph), result, comparison)
+            result = bench.subject.run(Request.of(changed, config, **(request | changes)))
+            comparison = self._compare(changed if notes else original, bench.judge) if result.status == "ran" else None
+            return bench.assess(with_graph(original, graph), result, comparison)
 
         # With random values held, results can be judged. But it is the real model that has to build and run.
-        real = None if held is graph else checker.prober.run(Request.of(case, config, **request))
+        real = None if held is graph else bench.subject.run(Request.of(case, config, **request))
         if real is not None and real.status != "ran":
-            probe = checker.assess(case, real)
+            probe = bench.assess(case, real)
         else:
             probe = run(self._first, keep=bool(self._samples))
             again = (run(self._first, cached=False) for _ in range(tries - 1))
@@ -93,7 +92,7 @@ class Checks:
 
         `errors` keeps the furthest that each output has been from the original's.
         """
-        judge, notes = dataclasses.replace(self._checker.judge, precision=Precision(), tolerance=None), []
+        judge, notes = dataclasses.replace(self._bench.judge, precision=Precision(), tolerance=None), []
         for case in () if graph is self._first.graph else cases:
             inputs = ", ".join(f"{quoted(name)} of {shape_text(array.shape)}" for name, array in case.feeds.items())
             comparison = self._compare(case, judge)
@@ -108,7 +107,7 @@ class Checks:
             if worst(judgements) > 1:
                 raise NotEqual(f"it changes the model's results for {inputs}.")
             powerless = any(found.powerless for found in judgements.values())
-            if powerless and not equal_locally(changed, self._checker.record(self._held(case)), judge.reference):
+            if powerless and not equal_locally(changed, self._bench.record(self._held(case)), judge.rounding):
                 raise NotEqual(
                     f"it changes some tensors for {inputs}, and the outputs cannot show whether that matters."
                 )

@@ -13,59 +13,31 @@ from ...config.disabled import disabling
 from ...core.formats import FP16
 from ...core.text import listing
 from ...model.graph import Graph, Node
-from ...model.rewrites.add_outputs import add_outputs
-from ...model.rewrites.compute_in_fp32 import compute_in_fp32
-from ...model.rewrites.convert_opset import other_opsets, to_opset
-from ...model.rewrites.declare_shapes import declare_shapes
-from ...model.rewrites.fold_constants import dequantize_weights, fold_constants
-from ...model.rewrites.freeze_inputs import float_shape_inputs, freeze_inputs
-from ...model.rewrites.grid_sample_by_gather import grid_sample_by_gather
-from ...model.rewrites.guard_loop import guard_loop
-from ...model.rewrites.inline_functions import expand_bodies, inline_functions
-from ...model.rewrites.insert_barriers import negate_twice, pool_with_itself
-from ...model.rewrites.lift_conv_to_2d import lift_conv_to_2d
-from ...model.rewrites.mod_by_division import mod_by_division
-from ...model.rewrites.omit_defaults import omit_defaults
-from ...model.rewrites.pad_explicitly import pad_explicitly
-from ...model.rewrites.pad_non_zero import pad_non_zero
-from ...model.rewrites.quantize_in_float import quantize_in_float
-from ...model.rewrites.quantize_symmetrically import quantize_symmetrically
-from ...model.rewrites.recurrence_as_loop import recurrence_as_loop
-from ...model.rewrites.remove_no_ops import remove_no_ops
-from ...model.rewrites.resize_by_coordinates import resize_by_coordinates
-from ...model.rewrites.resize_by_gather import resize_by_gather
-from ...model.rewrites.resize_half_pixel import resize_half_pixel
-from ...model.rewrites.rewrite import Apply, Rewrite, shape_operands
-from ...model.rewrites.scatter_in_loop import scatter_in_loop
-from ...model.rewrites.slice_by_gather import slice_by_gather
-from ...model.rewrites.sort_nms_rows import sort_nms_rows
-from ...model.rewrites.spell_defaults import spell_defaults
-from ...model.rewrites.split_top_k import split_top_k
-from ...model.rewrites.take_branch import force_branch, take_constant_branch
+from ...probe.fault import Fault, compute_nodes
 from ...reference.precision import Precision
 from ...reference.ranges import leaves_range
 from ...reference.recording import Recording
+from ...remedies import contrib, quantization, replacements, spellings
+from ...remedies.add_outputs import add_outputs
+from ...remedies.compute_in_fp32 import compute_in_fp32
+from ...remedies.insert_barriers import negate_twice, pool_with_itself
+from ...remedies.remove_no_ops import remove_no_ops
+from ...remedies.replacements.lift_conv_to_2d import lift_conv_to_2d
+from ...remedies.replacements.slice_by_gather import slice_by_gather
+from ...remedies.rewrite import Apply, Rewrite
+from ...remedies.spellings.declare_shapes import declare_shapes
+from ...remedies.spellings.inline_functions import inline_functions
+from ...remedies.spellings.take_branch import take_constant_branch
+from ...remedies.tensors import RecordedTensors
 from ..advice import advise
-from ..locate.fault import Fault, compute_nodes
 from ..mechanism import has_tactic
-from .tensors import RecordedTensors
 
 _MOST_SINGLE_PLACES = 4
 _MOST_OPSETS = 3
 _ASSUMED_SHAPES = "That holds only for the shapes of your samples and profile. Give a wider profile if you use others."
-# Each list has the rewrites that change least first. A rewrite that does not match costs no build.
-_SPELLINGS = (
-    take_constant_branch,
-    force_branch(False),
-    force_branch(True),
-    pad_explicitly,
-    spell_defaults,
-    omit_defaults,
-)
-_QUANTISATION = (quantize_symmetrically, dequantize_weights, quantize_in_float)
-_REPLACEMENTS = (
-    *(resize_by_gather, resize_half_pixel, resize_by_coordinates, grid_sample_by_gather, split_top_k),
-    *(mod_by_division, scatter_in_loop, recurrence_as_loop, guard_loop, lift_conv_to_2d, expand_bodies),
+_REWRITES = sorted(
+    (*spellings.REWRITES, *contrib.REWRITES, *quantization.REWRITES, *replacements.REWRITES),
+    key=lambda rewrite: rewrite.costly,
 )
 FUSION_STOPPERS = (negate_twice, pool_with_itself, add_outputs)
 
@@ -77,7 +49,7 @@ class Remedy:
     One that replaces an `operator` may be needed at other nodes of that type too.
     """
 
-    description: str
+    description: str | Callable[[Graph, Graph], str]
     nodes: frozenset[int] = frozenset()
     rewrite: Apply | None = None
     adjust: Callable[[BuildConfig], BuildConfig] = lambda config: config
@@ -100,7 +72,8 @@ class Remedy:
         """Name the nodes that the rewrite replaced, which may be fewer than it was given, or more."""
         given = [node for node in before.nodes if node.position[0] in self.nodes]
         named = compute_nodes([node for node in given if node not in after.index] or given)
-        sentences = [self.description.replace("{}", listing(node.name for node in named), 1)]
+        text = self.description if isinstance(self.description, str) else self.description(before, after)
+        sentences = [text.replace("{}", listing(node.name for node in named), 1)]
         left = {(node.name, node.op_type) for node in (*after.nodes, *given)}
         others = [node for node in before.nodes if (node.name, node.op_type) not in left and node.op_type != "Constant"]
         if given and others:
@@ -122,8 +95,8 @@ def remedies(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runtim
 
 
 def _suitable(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runtime: Runtime) -> Iterator[Remedy]:
-    if "has no shape specified" in fault.failure.message:
-        yield dataclasses.replace(rewriting(declare_shapes, []), whole_model=True)
+    if declare_shapes.suits(fault):
+        yield rewriting(declare_shapes, [])
     if fault.cause is None:
         # With no node to blame, only what applies everywhere is left.
         broad = [rewriting(lift_conv_to_2d, tensors.graph.nodes), *_flags(fault, config, runtime)]
@@ -144,19 +117,10 @@ def _suitable(fault: Fault, tensors: RecordedTensors, config: BuildConfig, runti
     if fused:
         yield from (rewriting(rewrite, nodes) for rewrite in (remove_no_ops, slice_by_gather))
         yield from (remedy for barrier in FUSION_STOPPERS[:-1] for remedy in _stopping_fusion(barrier, fault, places))
-    if fault.cause.op_type == "NonMaxSuppression" and not fault.failure.gave_no_output:
-        yield rewriting(sort_nms_rows, nodes)
-    opsets = map(to_opset, other_opsets(graph, nodes)[:_MOST_OPSETS])
-    yield from (rewriting(rewrite, nodes) for rewrite in (*_SPELLINGS, inline_functions, fold_constants))
-    yield from (rewriting(rewrite, everything) for rewrite in _QUANTISATION)
-    yield from (rewriting(rewrite, nodes) for rewrite in opsets)
-    for rewrite in (*_REPLACEMENTS, *[slice_by_gather] * (not fused)):
-        yield dataclasses.replace(rewriting(rewrite, nodes), operator=fault.cause.op_type)
-    if fault.failure.gave_no_output:
-        yield dataclasses.replace(rewriting(pad_non_zero, nodes), whole_model=True)
-        if not all(tensors.follows_shapes(name) for node in group for name in shape_operands(node)):
-            frozen = freeze_inputs(float_shape_inputs(tensors), tensors)
-            yield dataclasses.replace(rewriting(frozen, nodes), whole_model=True)
+    for rewrite in _REWRITES:
+        if rewrite.suits(fault):
+            remedy = rewriting(rewrite, everything if rewrite.reach == "group" else nodes)
+            yield dataclasses.replace(remedy, operator=fault.cause.op_type)
     if bug and fault.kind != "parse_error":
         yield from _without_mechanism(fault, runtime)
     if fused:
@@ -176,7 +140,7 @@ def inlining(fault: Fault, tensors: RecordedTensors) -> list[Remedy]:
 
 
 def rewriting(rewrite: Rewrite, nodes: list[Node]) -> Remedy:
-    return Remedy(rewrite.description, _positions(nodes), rewrite.apply)
+    return Remedy(rewrite.description, _positions(nodes), rewrite.apply, whole_model=rewrite.reach == "model")
 
 
 def _positions(nodes: list[Node]) -> frozenset[int]:

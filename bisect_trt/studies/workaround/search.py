@@ -16,15 +16,16 @@ from ...core.results import Workaround
 from ...model.case import Case
 from ...model.graph import Graph, Node
 from ...model.save import save_model
-from ...probe.checker import Checker, Probe
+from ...probe.bench import Bench
+from ...probe.fault import Fault, compute_nodes
+from ...probe.outcome import Probe
 from ...probe.request import Request
-from ..locate.fault import Fault, compute_nodes
+from ...remedies.tensors import RecordedTensors, profile_corners
 from ..locate.investigation import Investigation
 from ..locate.reducer import delta_debug
 from ..mechanism import name_mechanism
 from .checks import Checks, NotEqual, problem, with_graph
 from .remedies import FUSION_STOPPERS, Remedy, inlining, remedies, rewriting
-from .tensors import RecordedTensors, profile_corners
 
 _MOST_ROUNDS = 8
 _MOST_WHOLE_BUILDS = 12
@@ -48,33 +49,31 @@ class _Attempt(NamedTuple):
 
 
 def find_workaround(
-    checker: Checker, investigation: Investigation, samples: Sequence[Case], build_only: bool, directory: Path
+    bench: Bench, investigation: Investigation, samples: Sequence[Case], build_only: bool, directory: Path
 ) -> Workaround:
-    search = _Search(checker, investigation, samples, build_only)
+    search = _Search(bench, investigation, samples, build_only)
     try:
         cure = search.run()
         if cure is not None:
             return search.offer(cure, directory)
     except (OutOfTime, KeyboardInterrupt):
-        checker.prober.abandon()
+        bench.subject.abandon()
         search.tried.append("The search for a workaround was stopped early.")
     return Workaround(False, tried=search.tried or ["Nothing, since no remedy applies to these nodes."])
 
 
 class _Search:
-    def __init__(
-        self, checker: Checker, investigation: Investigation, samples: Sequence[Case], build_only: bool
-    ) -> None:
+    def __init__(self, bench: Bench, investigation: Investigation, samples: Sequence[Case], build_only: bool) -> None:
         self.tried: list[str] = []
-        self._checker = checker
+        self._bench = bench
         self._first = investigation
         self._build_only = build_only
         self._until = "build" if build_only else "run"
         self._case = case = investigation.recording.case
-        corners = profile_corners(case, checker.judge.reference)
+        corners = profile_corners(case, bench.reference)
         self._others = [case, *corners, *(samples[index] for index in range(min(len(samples), _SAMPLES_FOR_SHAPES)))]
-        self._start_round(investigation, _Model(case.graph, checker.config))
-        self._checks = Checks(checker, self._tensors, case, corners, samples)
+        self._start_round(investigation, _Model(case.graph, bench.config))
+        self._checks = Checks(bench, self._tensors, case, corners, samples)
 
     def run(self) -> _Attempt | None:
         if not self._checks.possible():
@@ -89,7 +88,7 @@ class _Search:
 
     def _start_round(self, investigation: Investigation, model: _Model) -> None:
         self._model, self._faults, self._before = model, investigation.faults, investigation.whole
-        self._recording, reference = investigation.recording, self._checker.judge.reference
+        self._recording, reference = investigation.recording, self._bench.reference
         others = [with_graph(case, model.graph) for case in self._others]
         self._last: tuple[list[Remedy], _Attempt | None] | None = None
         self._tensors = RecordedTensors(self._recording, reference, others)
@@ -98,8 +97,8 @@ class _Search:
         """Find the next fault, in the model as repaired so far."""
         graph = attempt.model.graph
         graph = dataclasses.replace(graph, nodes=[Node(node.proto, (index,)) for index, node in enumerate(graph.nodes)])
-        checker = self._checker.with_config(attempt.model.config)
-        investigation = Investigation(checker, checker.record(with_graph(attempt.probe.case, graph)), self._build_only)
+        bench = self._bench.with_config(attempt.model.config)
+        investigation = Investigation(bench, bench.record(with_graph(attempt.probe.case, graph)), self._build_only)
         investigation.run(shrink=False)
         for fault in investigation.faults:
             name_mechanism(fault, investigation)
@@ -169,11 +168,11 @@ class _Search:
         group = graph.ordered({node for nodes in places for node in nodes if node in graph.index})
         cures: list[_Attempt] = []
         for stopper in FUSION_STOPPERS:
-            budget = self._checker.prober.builds + _MOST_BISECTING_BUILDS
+            budget = self._bench.subject.builds + _MOST_BISECTING_BUILDS
 
             def works(nodes: list[Node]) -> list[Node] | None:
                 together = [*filter(None, others), rewriting(stopper, nodes)]  # noqa: B023
-                affordable = self._checker.prober.builds < budget  # noqa: B023
+                affordable = self._bench.subject.builds < budget  # noqa: B023
                 attempt = self._on_whole_model(together, noted=not cures) if affordable else None
                 cures.extend([attempt] if attempt and attempt.probe.passed else [])
                 return nodes if attempt and attempt.probe.passed else None
@@ -187,14 +186,14 @@ class _Search:
 
     def _working(self, fault: Fault) -> Iterator[Remedy]:
         """The remedies that cure the repro, lazily, since each costs a build."""
-        checker, config = self._checker, self._model.config
+        bench, config = self._bench, self._model.config
         if fault.blame != "backend" or (fault.cause and fault.cause.path):
             # A cure for lost range reaches past the symptom, and one inside a body has to go through its container.
             positions = {node.position[0] for node in fault.cut.graph.nodes}
             top = [node for node in self._model.graph.nodes if node.position[0] in positions]
-            fault = dataclasses.replace(fault, cut=checker.cutter(self._recording).cut(top))
-        checks = Checks(checker, self._tensors, fault.cut)
-        for remedy in remedies(fault, self._tensors, config, checker.runtime):
+            fault = dataclasses.replace(fault, cut=bench.cutter(self._recording).cut(top))
+        checks = Checks(bench, self._tensors, fault.cut)
+        for remedy in remedies(fault, self._tensors, config, bench.runtime):
             if remedy.whole_model:
                 attempt = self._on_whole_model([remedy])
                 if attempt and (attempt.probe.passed or self._gets_further(attempt.probe)):
@@ -204,7 +203,7 @@ class _Search:
             if graph is None or (graph is fault.cut.graph and remedy.adjust(config) == config):
                 continue
             description = remedy.describe(fault.cut.graph, graph)
-            checker.progress(f"Trying a remedy: {description}")
+            bench.progress(f"Trying a remedy: {description}")
             try:
                 # A repro that folds to a constant leaves nothing to build.
                 request = {"until": self._until, "cached": True}
@@ -226,7 +225,7 @@ class _Search:
         return _Model(graph, config, changes)
 
     def _on_whole_model(self, winners: list[Remedy], noted: bool = True) -> _Attempt | None:
-        self._checker.progress("Trying the workaround on the whole model")
+        self._bench.progress("Trying the workaround on the whole model")
         model, attempt = self._applied(winners), None
         if model.changes == self._model.changes:
             return None
@@ -258,13 +257,13 @@ class _Search:
         return any(fault.blame == "backend" for fault in self._first.faults) and _error(probe) > _error(before) / 2
 
     def offer(self, cure: _Attempt, directory: Path) -> Workaround:
-        checker, runtime = self._checker, self._checker.runtime
+        bench, runtime = self._bench, self._bench.runtime
         (graph, config, changes), ran = cure.model, cure.probe.result.status == "ran"
         workaround = Workaround(ran or self._build_only, changes=[*changes, *cure.notes], tried=self.tried)
         workaround.checked = "run" if ran else "build"
         if graph is not self._case.graph or runtime.converts(config):
             workaround.model = "workaround.onnx"
-            save_model(checker.prober.as_built(graph, config), directory / workaround.model)
+            save_model(bench.subject.as_built(graph, config), directory / workaround.model)
         left = runtime.after_conversion(config)
         workaround.flags = list(map(shlex.quote, (trtexec_flags if runtime.is_tensorrt else our_flags)(left)))
         if optimizers := disabled(config)["disabled_optimizers"]:
@@ -272,8 +271,8 @@ class _Search:
         workaround.latency_ms = _milliseconds(cure.probe.result.latency)
         whole = self._first.whole
         if whole is not None and whole.result.status == "ran":
-            checker.progress("Timing the original model")
-            timed = checker.prober.run(Request.of(whole.case, checker.config, keep=True, **_TIMED))
+            bench.progress("Timing the original model")
+            timed = bench.subject.run(Request.of(whole.case, bench.config, keep=True, **_TIMED))
             workaround.original_latency_ms = _milliseconds(timed.latency)
         return workaround
 

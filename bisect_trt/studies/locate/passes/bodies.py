@@ -13,7 +13,7 @@ from ....model.case import Case
 from ....model.graph import Graph, Node, nested_nodes, reads, subgraphs
 from ....model.save import tensor_info
 from ....model.values import Value
-from ....probe.checker import Checker
+from ....probe.bench import Bench
 from ....reference.kernels import CannotRun
 from ....reference.recording import Recording
 from ....reference.walk import Hook, Lookup
@@ -22,14 +22,14 @@ from ..reducer import Reducer, delta_debug
 _MOST_TRIPS_TRIED = 6
 
 
-def lifted_cases(checker: Checker, case: Case) -> Iterator[Case]:
+def lifted_cases(bench: Bench, case: Case) -> Iterator[Case]:
     """The case with its function calls expanded, and each body on its own with the values it ran on."""
-    graph, reference = case.graph, checker.judge.reference
+    graph, reference = case.graph, bench.reference
     calls = {node: reference.body(graph, node) for node in graph.nodes if graph.function(node.proto)}
     if calls:
-        yield from filter(None, [checker.recut(_expanded(case, calls))])
+        yield from filter(None, [bench.recut(_expanded(case, calls))])
     containers = [node for node in graph.nodes if node.bodies]
-    recording = checker.record(case) if containers else None
+    recording = bench.record(case) if containers else None
     for node in containers:
         assert recording is not None
         trips = _Trips(node, recording)
@@ -39,7 +39,7 @@ def lifted_cases(checker: Checker, case: Case) -> Iterator[Case]:
             # The parser also reads the branch that was not taken.
             for attribute in node.bodies:
                 trips.entering(node, reference.body(graph, node, attribute), recording.lookup)
-        yield from filter(None, map(checker.recut, trips.sample()))
+        yield from filter(None, map(bench.recut, trips.sample()))
 
 
 def _expanded(case: Case, calls: dict[Node, Graph]) -> Case:
@@ -102,7 +102,7 @@ def trim_bodies(reducer: Reducer) -> None:
         return
     seen = _LastValues()
     with contextlib.suppress(CannotRun):
-        reducer.checker.judge.reference.outputs(start, seen)
+        reducer.bench.reference.outputs(start, seen)
     inner = [
         proto
         for node in start.graph.nodes
@@ -120,7 +120,7 @@ def trim_bodies(reducer: Reducer) -> None:
             node.edited(lambda proto: _replace(proto, chosen)) if node.bodies else node for node in start.graph.nodes
         ]
         case = Case(dataclasses.replace(start.graph, nodes=nodes), start.feeds, start.profile)
-        return kept if reducer.attempt(reducer.checker.recut(case, reducer.dynamic)) else None
+        return kept if reducer.attempt(reducer.bench.recut(case, reducer.dynamic)) else None
 
     delta_debug(list(placeholders), keep_only, least=0)
 

@@ -63,7 +63,7 @@ def _drop_outputs(reducer: Reducer, cutter: Cutter, hidden: set[str]) -> None:
 
 def bypass_nodes(reducer: Reducer, keep: set[tuple[int, ...]]) -> None:
     """Take out nodes that only carry a fault along, and join their neighbours. `keep` has positions to spare."""
-    recording = reducer.checker.record(reducer.best.case)
+    recording = reducer.bench.record(reducer.best.case)
     for position in [node.position for node in reducer.best.case.graph.nodes if node.position not in keep][::-1]:
         case = reducer.best.case
         node = next((node for node in case.graph.nodes if node.position == position), None)
@@ -72,7 +72,7 @@ def bypass_nodes(reducer: Reducer, keep: set[tuple[int, ...]]) -> None:
         outline = recording.outline(node.outputs[0])
         sources = [name for name in node.inputs if name in case.graph.producer and recording.outline(name) == outline]
         if sources and not is_quantizing(node):
-            reducer.attempt(reducer.checker.recut(_rewired(case, node, sources[0]), reducer.dynamic))
+            reducer.attempt(reducer.bench.recut(_rewired(case, node, sources[0]), reducer.dynamic))
 
 
 def _rewired(case: Case, dropped: Node, source: str) -> Case:

@@ -58,7 +58,7 @@ def _smallest_valid(reducer: Reducer, sizes: list[int], target: int) -> Case | N
         for new in (target + size % 2, 2 * target + size % 2, size // 4, size // 2):
             options = [{size: new}, {size: new} | {size * times: new * times for times in _MULTIPLES}]
             cases = (
-                (option, reducer.checker.recut(_resized(reducer, option | chosen), reducer.dynamic))
+                (option, reducer.bench.recut(_resized(reducer, option | chosen), reducer.dynamic))
                 for option in options
                 if target <= new < size
             )

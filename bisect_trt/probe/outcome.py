@@ -1,0 +1,59 @@
+"""What a judge makes of one result: right, wrong, or no proof of either."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..backends.result import Result
+from ..compare.judgement import Judgement
+from ..model.case import Case
+from .comparison import Comparison, worst
+from .failure import Failure
+
+
+class Outcome(enum.Enum):
+    RIGHT = "agree"
+    WRONG = "fault"
+    UNDECIDED = "inconclusive"
+
+
+@dataclass
+class Probe:
+    """One case's fate. With no `failure` it passed, unless there is a `doubt` or a judgement without power.
+
+    `rate` is the share of this build's runs that were wrong, and `actual` is the result that was judged.
+    """
+
+    case: Case
+    result: Result
+    failure: Failure | None = None
+    doubt: str | None = None
+    comparison: Comparison | None = None
+    actual: Mapping[str, np.ndarray] = field(default_factory=dict)
+    judgements: dict[str, Judgement] = field(default_factory=dict)
+    rate: float = 1.0
+
+    @property
+    def ratio(self) -> float:
+        return worst(self.judgements)
+
+    @property
+    def worst_output(self) -> str:
+        return max(self.judgements, key=lambda name: (self.judgements[name].ratio, self.judgements[name].error))
+
+    @property
+    def wrong(self) -> dict[str, np.ndarray]:
+        return {name: self.actual[name] for name, found in self.judgements.items() if found.ratio > 1}
+
+    @property
+    def passed(self) -> bool:
+        powerless = any(found.powerless for found in self.judgements.values())
+        return self.failure is None and self.doubt is None and not powerless
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.RIGHT if self.passed else Outcome.UNDECIDED if self.failure is None else Outcome.WRONG

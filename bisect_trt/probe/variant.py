@@ -1,0 +1,34 @@
+"""The user's model and flags, after any changes. Remedies and precision plans return one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..config.build import BuildConfig
+from ..model.case import Case
+from ..model.graph import Graph
+from ..model.spec import TensorSpec
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`changes` has a sentence for each way in which it differs from what the user gave."""
+
+    graph: Graph
+    config: BuildConfig
+    changes: tuple[str, ...] = ()
+
+    def on(self, sample: Case) -> Case:
+        return with_graph(sample, self.graph)
+
+
+def with_graph(case: Case, graph: Graph) -> Case:
+    """The same data for another form of the model, which may take fewer inputs, or wider types."""
+    if graph is case.graph:
+        return case
+    specs = [TensorSpec.of(info) for info in graph.inputs]
+    feeds = {spec.name: case.feeds[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+    # An input whose sizes were fixed has no range any more.
+    before = set(map(TensorSpec.of, case.graph.inputs))
+    ranging = [spec.name for spec in specs if spec.name in case.profile and (spec.dynamic or spec in before)]
+    return Case(graph, feeds, {name: case.profile[name] for name in ranging})

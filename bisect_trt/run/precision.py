@@ -1,0 +1,43 @@
+"""The studies of `bisect-trt precision`, in order."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..compare.accuracy import Budget
+from ..core.errors import SetupError
+from ..data.dataset import Dataset
+from ..model.load import load_model
+from ..model.values import BFLOAT16
+from ..probe.bench import Bench
+from ..studies.precision.engines import Engines
+from ..studies.precision.study import PrecisionStudy, Untellable, config_for, simulate
+from .session import Session
+
+
+def run_precision(budget: Budget, session: Session, bench: Bench, cases: Dataset) -> None:
+    report, options = session.report, session.options
+    original = load_model(Path(options.float_model)) if options.float_model else None
+    report.reference = bench.reference.label
+    report.notices += dict.fromkeys(notice for notices in cases.notices for notice in notices)
+    try:
+        repairs = simulate(bench, cases, budget, original)
+    except Untellable as error:
+        report.summary = str(error)
+        return
+    engines = None
+    try:
+        session.progress("Starting the backend")
+        if repairs.half != BFLOAT16 or bench.runtime.has_bf16:
+            bench = bench.with_config(config_for(repairs, bench))
+            session.describe_sides(bench)
+            engines = Engines(bench, repairs.simulation, options.build_only)
+        else:
+            report.notices.append(f"{bench.runtime.label} has no bf16, so this rests on the simulation alone.")
+    except SetupError as error:
+        if options.backend:
+            raise
+        report.notices.append(f"There is no backend, so this rests on the simulation alone. {error}")
+    PrecisionStudy(report, bench, repairs, engines).run(cases.names)
+    if options.build_only and report.workaround and report.workaround.checked == "build":
+        report.workaround.verified = True
