@@ -7,18 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from graphs import normal, parse
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
+from rewriting import operators, results, seeds, single
 
-from bisect_trt.core.clock import Clock
-from bisect_trt.model.case import Case
-from bisect_trt.model.graph import Graph, nested_nodes
-from bisect_trt.model.save import tensor_info, to_model
-from bisect_trt.reference.recording import Recording
-from bisect_trt.reference.walk import Reference
+from bisect_trt.model.save import to_model
 from bisect_trt.remedies.insert_barriers import negate_twice, pool_with_itself
 from bisect_trt.remedies.quantization.quantize_in_float import quantize_in_float
 from bisect_trt.remedies.quantization.quantize_symmetrically import quantize_symmetrically
@@ -42,99 +37,8 @@ from bisect_trt.remedies.spellings.omit_defaults import omit_defaults
 from bisect_trt.remedies.spellings.pad_explicitly import pad_explicitly
 from bisect_trt.remedies.spellings.spell_defaults import spell_defaults
 from bisect_trt.remedies.spellings.take_branch import force_branch, take_constant_branch
-from bisect_trt.remedies.tensors import RecordedTensors
 
-
-class Random(np.random.Generator):
-    def pick(self, *choices):
-        return choices[self.integers(len(choices))]
-
-    def sizes(self, count, low=1, high=6):
-        return self.integers(low, high, count).tolist()
-
-    def floats(self, *shape):
-        return self.standard_normal(shape).astype(np.float32)
-
-
-def seeds(count):
-    return pytest.mark.parametrize("seed", range(count))
-
-
-@pytest.fixture
-def seed():
-    return 0
-
-
-@pytest.fixture
-def random(seed):
-    return Random(np.random.PCG64(seed))
-
-
-def results(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-
-
-def single(op_type, feeds, weights=None, slots=None, outputs=1, opset=18, **attributes):
-    """A model of one node, whose inputs are the feeds and then the weights unless `slots` orders them."""
-    weights = weights or {}
-    node = helper.make_node(op_type, slots or [*feeds, *weights], [f"y{i}" for i in range(outputs)], "n", **attributes)
-    inputs = [tensor_info(name, array.dtype, array.shape) for name, array in feeds.items()]
-    tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()]
-    graph = helper.make_graph([node], "g", inputs, [onnx.ValueInfoProto(name=name) for name in node.output], tensors)
-    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", opset)])
-    for info, array in zip(model.graph.output, results(model, feeds), strict=True):
-        info.CopyFrom(tensor_info(info.name, array.dtype, [None] * array.ndim))
-    return model, feeds
-
-
-def operators(model):
-    return {node.op_type for node in nested_nodes(model.graph.node)}
-
-
-@pytest.fixture
-def tensors_of(tmp_path):
-    def record(model, feeds, *others):
-        graph, reference = Graph.of_model(model), Reference("cpu", Clock())
-        recording = Recording(Case(graph, feeds), reference, tmp_path, 2**30)
-        return RecordedTensors(recording, reference, [Case(graph, other) for other in others])
-
-    return record
-
-
-@pytest.fixture
-def rewritten(tensors_of):
-    def apply(rewrite, model, *samples):
-        tensors = tensors_of(model, *samples)
-        graph = rewrite.apply(tensors.graph, tensors.graph.nodes, tensors)
-        if graph is not None:
-            assert {node.position[0] for node in graph.nodes} <= {node.position[0] for node in tensors.graph.nodes}
-            assert len({node.name for node in graph.nodes}) == len(graph.nodes)
-            onnx.checker.check_model(to_model(graph), full_check=True)
-        return graph and to_model(graph)
-
-    return apply
-
-
-@pytest.fixture
-def equal(rewritten, seed, run):
-    """Asserts that the rewrite matches and keeps the results. TensorRT-RTX builds the first seeds' models."""
-
-    def check(rewrite, model, *samples, atol=0.0, builds=True):
-        new = rewritten(rewrite, model, *samples)
-        assert new is not None
-        for feeds in samples:
-            for got, expected in zip(results(new, feeds), results(model, feeds), strict=True):
-                assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-                np.testing.assert_allclose(got, expected, rtol=0, atol=atol)
-        if builds and seed == 0 and importlib.util.find_spec("tensorrt_rtx"):
-            report = run(new, samples[0], backend="tensorrt-rtx", build_only=True)
-            assert report.verdict == "agree", report.summary
-        return new
-
-    return check
+pytest_plugins = ["rewriting"]
 
 
 @seeds(30)
