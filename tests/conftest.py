@@ -5,14 +5,18 @@ import shlex
 import signal
 import subprocess
 import sys
-from functools import partial
+import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 import onnx
 import pytest
+from warm_python import FAULTY, WarmPython
 
 from bisect_trt import Options
 from bisect_trt.api import bisect_with
+from bisect_trt.backends import process
+from bisect_trt.backends.child.machine import cuda_driver
 from bisect_trt.backends.pool import Pool
 from bisect_trt.cli import main
 from bisect_trt.run.commands import execute
@@ -24,6 +28,47 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # In this process, a run sees what a test has patched, and need not import onnx again.
 bisect = partial(bisect_with, execute)
+
+# The interpreters that are this one with some variables set, so that a warm copy can stand for them.
+_VARIABLES = {sys.executable: {}}
+_COLD_START = process.start
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_processes():
+    """Workers and repro.py are forked from a warm Python, unless there is a GPU, whose driver forbids that."""
+    if sys.platform != "linux" or cuda_driver():
+        yield
+        return
+    warm = cache(WarmPython)
+    paths = os.environ.get("PYTHONPATH")
+
+    def start(words, variables, stdout, stderr):
+        if words[0] not in _VARIABLES or os.environ.get("PYTHONPATH") != paths:
+            return _COLD_START(words, variables, stdout, stderr)
+        return warm().start(words[1:], {**os.environ, **variables, **_VARIABLES[words[0]]}, stdout, stderr)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(process, "start", start)
+        yield
+    if warm.cache_info().currsize:
+        warm().close()
+
+
+@pytest.fixture
+def cold_processes(monkeypatch):
+    """Workers and repro.py start as they do for a user."""
+    monkeypatch.setattr(process, "start", _COLD_START)
+
+
+def run_script(script, python=sys.executable):
+    """Runs a Python file as `python script` would, and returns its status and all that it printed."""
+    with tempfile.TemporaryFile() as log:
+        started = process.start([str(python), str(script)], {}, log, log)
+        started.wait()
+        process.end(started)
+        log.seek(0)
+        return started.returncode, log.read().decode()
 
 
 def force_overlap(monkeypatch):
@@ -41,11 +86,12 @@ def planted(tmp_path):
         variables = {
             "PLANTED_FAULTS": json.dumps(faults),
             "PLANTED_COUNTER": f"{path}.count",
-            "PYTHONPATH": str(Path(__file__).parent / "faulty"),
+            "PYTHONPATH": str(FAULTY),
         }
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         path.write_text(f'#!/bin/sh\n{settings} exec {shlex.quote(sys.executable)} "$@"\n')
         path.chmod(0o755)
+        _VARIABLES[str(path)] = variables
         return path
 
     return make

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
-from conftest import force_overlap
+from conftest import force_overlap, run_script
 from faults import files
 from graphs import chain, normal, parse
 
@@ -29,9 +29,9 @@ def unpacked(report, tmp_path):
 
 
 def answer(folder, *python):
-    done = subprocess.run([*(python or [sys.executable]), folder / "repro.py"], capture_output=True, text=True)
-    assert ("FAULT" in done.stdout) == (done.returncode == 1), done.stdout + done.stderr
-    return done.returncode
+    status, said = run_script(folder / "repro.py", *python)
+    assert ("FAULT" in said) == (status == 1), said
+    return status
 
 
 def at_neg(effect, message=""):
@@ -66,14 +66,15 @@ def test_only_the_recorded_failure_gives_1(run, planted, tmp_path, recorded, oth
     assert [answer(folder, planted(fault)) for fault, _ in others] == [status for _, status in others]
 
 
-def test_what_is_missing_gives_2(run, planted, tmp_path):
+def test_what_is_missing_gives_2(run, cold_processes, planted, tmp_path):
     python = planted(at_neg("zero"))
     folder = unpacked(run(chain(3), python=python), tmp_path)
     for name in ("repro.onnx", "repro.json", "inputs.npz", "expected.npz"):
         (folder / name).rename(folder / "away")
         assert answer(folder, python) == 2, name
         (folder / "away").rename(folder / name)
-    assert answer(folder, sys.executable, "-I", "-S") == 2  # No numpy.
+    no_numpy = subprocess.run([sys.executable, "-I", "-S", folder / "repro.py"], capture_output=True, text=True)
+    assert (no_numpy.returncode, "FAULT" in no_numpy.stdout) == (2, False)
     assert answer(folder, python) == 1
 
 

@@ -112,7 +112,7 @@ def doomed(tmp_path, monkeypatch):
     def plant(code):
         for name in ("scratch", "hook"):
             (tmp_path / name).mkdir()
-        hook = f"import atexit, os, sys\nif 'bisect_trt.supervisor' in ' '.join(sys.orig_argv): exec({code!r})"
+        hook = f"import atexit, os, sys\nif 'bisect_trt.run.supervisor' in ' '.join(sys.orig_argv): exec({code!r})"
         (tmp_path / "hook" / "sitecustomize.py").write_text(hook)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hook"), prepend=os.pathsep)
         monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import signal
 import subprocess
-import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..core.clock import Clock
+from . import process
 from .repro import source
 from .result import ScriptResult
-
-_MOST_LOG_BYTES = 2**24
 
 
 class Script:
@@ -31,14 +27,8 @@ class Script:
         folder.mkdir()
         (folder / "repro.py").write_bytes(source(module))
         with (folder / "stdout").open("wb") as out, (folder / "stderr").open("wb") as err:
-            # Its own session keeps Ctrl-C from it, and lets us end whatever it starts.
-            self._process = subprocess.Popen(
-                [python, str(folder / "repro.py"), "--standby", module],
-                stdin=subprocess.PIPE,
-                stdout=out,
-                stderr=err,
-                env={**os.environ, **environment},
-                start_new_session=True,
+            self._process = process.start(
+                [python, str(folder / "repro.py"), "--standby", module], environment, out, err
             )
 
     @property
@@ -53,12 +43,11 @@ class Script:
                 files.extractall(self._folder, set(files.namelist()) - {"repro.py"})
             for name, library in plugins.items():
                 (self._folder / name).symlink_to(library)
-            line: bytes | None = b"\n"
+            process.tell(self._process, b"")
             while self._process.returncode is None:
                 self._clock.check()
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.communicate(line, timeout=0.1)
-                line = None
+                    self._process.wait(0.1)
         finally:
             self.close()
         said = self._printed("stdout")
@@ -68,14 +57,7 @@ class Script:
         return ScriptResult(reproduced, verdict, steady, self._printed("stderr"), self.builds)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._process.returncode is None and sys.platform != "win32":
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.wait()
-        with contextlib.suppress(OSError):
-            assert self._process.stdin is not None
-            self._process.stdin.close()
+        process.end(self._process)
 
     def _printed(self, stream: str) -> str:
-        return (self._folder / stream).read_bytes()[-_MOST_LOG_BYTES:].decode(errors="replace")
+        return process.read_log(self._folder / stream)

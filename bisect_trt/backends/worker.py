@@ -8,9 +8,7 @@ import json
 import os
 import queue
 import re
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +18,7 @@ from typing import Any
 from ..core.clock import Clock
 from ..core.errors import DISK_FULL, InputError, SetupError
 from ..core.text import printable, quoted
+from . import process
 from .child.process import crash_name
 from .child.wire import PREFIX
 from .result import NO_OUTPUT, Result, TensorFile
@@ -27,7 +26,6 @@ from .runtime import Runtime
 
 _LAUNCH = Path(__file__).parent / "child" / "launch.py"
 _START_SECONDS = 300
-_MOST_LOG_BYTES = 2**24
 _MACHINE_FAULTS = re.compile(
     r"out ?of ?memory|bad_alloc|bad allocation|cudaErrorMemoryAllocation|ALLOC_FAILED|failed to allocate|"
     r"CUDA Error: 2\b|driver version is insufficient|driver/library version mismatch|no CUDA-capable device|"
@@ -65,15 +63,7 @@ class Worker:
         self._messages: queue.Queue[tuple[float, dict[str, Any] | None]] = queue.Queue()
         try:
             with log.open("ab") as stream:
-                # Its own session keeps Ctrl-C from it, and lets us end whatever it starts.
-                self._process = subprocess.Popen(
-                    [python, str(_LAUNCH)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=stream,
-                    env={**os.environ, **environment},
-                    start_new_session=True,
-                )
+                self._process = process.start([python, str(_LAUNCH)], environment, subprocess.PIPE, stream)
         except OSError as error:
             if error.errno in DISK_FULL:
                 raise
@@ -161,14 +151,7 @@ class Worker:
         return result
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._process.returncode is None and sys.platform != "win32":
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.wait()
-        with contextlib.suppress(OSError):
-            assert self._process.stdin is not None
-            self._process.stdin.close()
+        process.end(self._process)
 
     def _blame_machine(self, result: Result) -> None:
         last_words = result.log.strip().splitlines()[-3:] if result.status == "crash" else []
@@ -195,10 +178,7 @@ class Worker:
         return {"status": "crash", "signal": name, "message": f"The process {how}."}
 
     def _send(self, message: dict[str, Any]) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # The reader reports a worker that has died.
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            self._process.stdin.flush()
+        process.tell(self._process, json.dumps(message).encode())
 
     def _read(self) -> None:
         assert self._process.stdout is not None
@@ -209,6 +189,4 @@ class Worker:
         self._messages.put((time.monotonic(), None))
 
     def _log_text(self) -> str:
-        with self._log.open("rb") as stream:
-            stream.seek(max(self._log_start, self._log.stat().st_size - _MOST_LOG_BYTES))
-            return stream.read().decode(errors="replace")
+        return process.read_log(self._log, self._log_start)
