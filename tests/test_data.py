@@ -7,9 +7,10 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
+from data_files import load_outputs
 
 from bisect_trt.core.errors import InputError
-from bisect_trt.data import load_inputs, load_outputs, read_npz, write_npz
+from bisect_trt.data import load_inputs, write_npz
 from bisect_trt.model.spec import TensorSpec
 
 
@@ -195,7 +196,7 @@ def test_written_npz_is_plain_and_reads_back_the_same():
     write_npz("data", arrays)
     with np.load("data") as plain:
         assert [plain[name].dtype.kind for name in arrays] == list("ffffiufUUb")
-    assert list(read_npz("data")) == list(arrays)
+        assert list(plain) == list(arrays)
     (sample,) = load_inputs(["data"], [spec(name, array.dtype, array.shape) for name, array in arrays.items()])
     assert sample.notices == []
     assert repr(sample.arrays) == repr(arrays)

@@ -11,12 +11,13 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from data_files import load_outputs
 from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
 from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.json import save_json
 
 from bisect_trt.core.errors import InputError
-from bisect_trt.data import limits, load_inputs, load_outputs
+from bisect_trt.data import limits, load_inputs
 from bisect_trt.model.spec import TensorSpec
 
 
@@ -278,3 +279,39 @@ def test_a_pipe_or_an_empty_folder_is_refused():
         load_inputs(["pipe"], SPECS)
     with pytest.raises(InputError, match="no input data"):
         load_inputs(["folder"], SPECS)
+
+
+def save(name, value):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    with Path(name).open("wb") as stream:
+        np.savez(stream, ids=IDS + value) if name.lower().endswith("npz") else np.save(stream, IDS + value)
+
+
+@pytest.mark.parametrize("source", ["val", "ids=val"])
+@pytest.mark.parametrize("first", ["1.npy", "1.npz", "1/ids.npy", "day/1.npy"])
+@pytest.mark.parametrize("other", ["3.npz", "3.NPY", "3.NPZ", "night/3.npy", "night/late/3.npz", "3/ids.npy"])
+def test_every_sample_in_a_folder_is_read(source, first, other):
+    save(f"val/{first}", 10)
+    save(f"val/{other}", 20)
+    Path("val/again").symlink_to(".")
+    assert sorted(sample.arrays["ids"][0, 0] for sample in load_inputs([source], SPECS[1:])) == [13, 23]
+
+
+@pytest.mark.parametrize("source", ["val", "ids=val"])
+def test_each_sample_tells_of_all_that_was_not_used(source):
+    save("val/1.npy", 0)
+    save("val/2.npy", 1)
+    save("val/3.npy.bak", 2)
+    save("val/.4.npy", 3)
+    Path("val/photos").mkdir()
+    for name in ("photos/5.png", "config.json", "model.onnx"):
+        Path("val", name).write_text('{"a": 1, "b": 2}')
+    for sample in load_inputs([source], SPECS[1:]):
+        (notice,) = sample.notices
+        assert all(name in notice for name in ("3.npy.bak", ".4.npy", "photos", "config.json")), notice
+        assert "model.onnx" not in notice
+
+
+def test_a_key_that_only_another_sample_has_is_named():
+    first, _ = load_inputs([{"ids": IDS}, {"ids": IDS, "mask": IDS}], SPECS[1:])
+    assert first.notices == ["Ignored 'mask' in other samples: the model has no such input."]

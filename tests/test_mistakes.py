@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from data_files import load_outputs
 
-from bisect_trt.data import load_outputs
 from bisect_trt.model.spec import TensorSpec
 from bisect_trt.studies.outside.mistakes import explain_observed
 from bisect_trt.studies.outside.reruns import MOST_RUNS

@@ -116,7 +116,7 @@ class _Scrubber:
         self.real = ["the operators, their attributes and the shapes"]
         self._keep = real
         self._random = np.random.default_rng([_SALT, seed])
-        model = to_model(case.graph)
+        model = to_model(case.graph.without_metadata())
         self._functions = {(function.domain, function.name) for function in model.functions}
         every = [
             node for nodes in (model.graph.node, *(f.node for f in model.functions)) for node in nested_nodes(nodes)

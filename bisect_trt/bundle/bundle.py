@@ -21,7 +21,7 @@ from ..config.build import BuildConfig
 from ..core.results import Finding
 from ..core.text import printable, size_text
 from ..data import write_npz
-from ..model.build_config import with_tensors
+from ..model.build_config import for_graph, with_tensors
 from ..model.case import Case
 from ..model.graph import Graph
 from ..model.rename import renamed
@@ -100,9 +100,8 @@ class Bundle:
             judgements=rekeyed(probe.judgements),
         )
         self.config = evidence.anonymous.config if evidence.anonymous else config
-        config = with_tensors(
-            runtime.after_conversion(self.config), probe.case.graph, lambda name: changes.get(name, name)
-        )
+        config = for_graph(runtime.after_conversion(self.config), probe.case.graph)
+        config = with_tensors(config, probe.case.graph, lambda name: changes.get(name, name))
         # The cache fixes the choice of kernels, so the zip gets a copy.
         cache = runtime.supported(config).timing_cache
         self._timing_cache = cache if cache and Path(cache).is_file() else None
@@ -112,6 +111,7 @@ class Bundle:
 
     def write_repro(self, graph: Graph) -> Path:
         """Write what repro.py needs, and return the zip. `graph` is the case's as the backend gets it."""
+        graph = graph.without_metadata()
         folder, repro, self._graph = self._folder, self._repro, graph
         folder.mkdir()
         if self._evidence.anonymous:

@@ -129,7 +129,8 @@ def _as_text(model: onnx.ModelProto) -> str:
     large = [
         tensor for tensor in model.graph.initializer if tensor.data_location or numpy_helper.to_array(tensor).size > 16
     ]
-    for tensor in large:
+    listed = {info.name for info in model.graph.input}
+    for tensor in (tensor for tensor in large if tensor.name not in listed):
         model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     comments = [f"# {tensor.name} is a weight of shape {shape_text(tensor.dims)}." for tensor in large]
     for tensor in large:

@@ -9,23 +9,34 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.errors import InputError
+from ..core.text import listing, quoted
 from ..model.case import Case, Profile, Shape
 from ..model.graph import Graph
 from ..model.profile import make_profile
 from ..model.spec import TensorSpec
 from .load import StoredSample
+from .records import Sample
 
 
 class Dataset(Sequence[Case]):
     """Holds no arrays: a case is read when it is asked for. `given` are the user's min, opt and max shapes.
 
     `names`, `notices` and `shapes` have an item for each sample. Reading them all once here refuses a bad one early.
+    An input with a default becomes one of `graph`'s inputs if any sample has another value for it, unless the backend
+    `fixes_defaults`. Then that sample is refused.
     """
 
     def __init__(
-        self, graph: Graph, file: Path, samples: Sequence[StoredSample], given: Sequence[Mapping[str, Shape]]
+        self,
+        graph: Graph,
+        file: Path,
+        samples: Sequence[StoredSample],
+        given: Sequence[Mapping[str, Shape]],
+        fixes_defaults: bool = False,
     ) -> None:
-        self.graph = graph
+        defaults = _overridden(graph, samples, fixes_defaults)
+        self.graph = graph = graph.fed(defaults) if defaults else graph
         self.specs = [TensorSpec.of(info) for info in graph.inputs]
         self.names: list[str] = []
         self.notices: list[list[str]] = []
@@ -34,9 +45,17 @@ class Dataset(Sequence[Case]):
         self._readers: list[Callable[[], dict[str, np.ndarray]]] = []
         self._own_profiles: list[Profile] = []
         self._given = given
+
+        def feeds(sample: Sample) -> dict[str, np.ndarray]:
+            arrays = defaults | sample.arrays
+            return {spec.name: arrays[spec.name] for spec in self.specs}
+
+        def read(stored: StoredSample) -> dict[str, np.ndarray]:
+            return feeds(stored.read())
+
         for stored in samples:
             sample = stored.read()
-            self.add(stored.name, partial(_arrays, stored), sample.arrays, sample.notices)
+            self.add(stored.name, partial(read, stored), feeds(sample), sample.notices)
         self.profile: Profile | None = self._covering_profile()
 
     def add(
@@ -102,5 +121,22 @@ class Dataset(Sequence[Case]):
         return profile
 
 
-def _arrays(stored: StoredSample) -> dict[str, np.ndarray]:
-    return stored.read().arrays
+def _overridden(graph: Graph, samples: Sequence[StoredSample], refuse: bool) -> dict[str, np.ndarray]:
+    """The defaults for which some sample has another value."""
+    found: dict[str, np.ndarray] = {}
+    for stored in samples if graph.defaults else ():
+        sample = stored.read()
+        given = [name for name in graph.defaults if name in sample.arrays]
+        found |= {name: graph.weights[name] for name in given if not _equal(sample.arrays[name], graph.weights[name])}
+        if found and refuse:
+            raise InputError(
+                f"{quoted(sample.label)} has another value for {listing(found)} than the model's default. TensorRT's "
+                "parser turns an input with a default into a constant, so its engine ignores that value, which ONNX "
+                "Runtime uses. To feed it, remove the initializer of that name from the model. Otherwise, leave it "
+                "out of the data."
+            )
+    return found
+
+
+def _equal(one: np.ndarray, other: np.ndarray) -> bool:
+    return np.array_equal(one, other, equal_nan=one.dtype.kind == "f")

@@ -72,42 +72,50 @@ def _refuse_media(path: Path) -> None:
             )
 
 
-def _read_folder(folder: Path, role: Role) -> list[Part]:
-    origin, children = quoted(str(folder)), _children(folder)
-    sets = [child for child in children if re.fullmatch(r"(test_data_set_)?[0-9]+", child.name) and child.is_dir()]
-    if sets:
-        limits.check_count(origin, len(sets), limits.SAMPLES, "samples")
-        return [_read_one_set(child, role) for child in sets]
-    wholes = [child for child in children if child.suffix in (".json", ".npz")]
-    if wholes and not any(child.suffix in _TENSOR_SUFFIXES for child in children):
-        limits.check_count(origin, len(wholes), limits.SAMPLES, "samples")
-        return [part for child in wholes for part in _read_file(child, role)]
-    return [_read_one_set(folder, role)]
+def _read_folder(folder: Path, role: Role, above: tuple[Path, ...] = ()) -> list[Part]:
+    """All that a folder holds is read, or named as left out. `above` are the folders that led here."""
+    origin, children = quoted(str(folder)), _children(folder, role)
+    limits.check_count(origin, len(children), limits.ARRAYS, "files")
+    above = (*above, folder.resolve())
+    visible = [child for child in children if not child.name.startswith(".")]
+    folders = [child for child in visible if child.is_dir() and child.resolve() not in above]
+    sets = [child for child in folders if re.fullmatch(r"(test_data_set_)?[0-9]+", child.name)]
+    tensors = [child for child in visible if child.suffix.lower() in _TENSOR_SUFFIXES and not child.is_dir()]
+    wholes = [child for child in visible if child.suffix.lower() in (".json", ".npz") and not child.is_dir()]
+    limits.check_count(origin, len(sets) + len(wholes), limits.SAMPLES, "samples")
 
+    def read(path: Path) -> list[Part]:
+        if path != folder:
+            return _read_folder(path, role, above) if path.is_dir() else _read_file(path, role)
+        files = [part for tensor in tensors for part in _read_file(tensor, role)]
+        return [Part(str(folder), [entry for part in files for entry in part.entries], files=files)]
 
-def _read_one_set(folder: Path, role: Role) -> Part:
-    """A folder with one file for each tensor. ONNX and trtexec keep inputs and outputs side by side in it."""
-    other = "output" if role == "input" else "input"
-    of_other_role = re.compile(rf"{other}_[0-9]+\.pb|.*\.{other}\.[0-9.]*\.\w+\.raw")
-    paths = [
-        child
-        for child in _children(folder)
-        if child.suffix in _TENSOR_SUFFIXES and not of_other_role.fullmatch(child.name)
-    ]
-    if not paths:
-        for child in _children(folder):
+    # The folder itself stands for its files of one tensor each. The first form that is there must be right.
+    main = set(sets or [folder] * bool(tensors) or wholes)
+    parts, left_out = [], set(children) - {*folders, *tensors, *wholes}
+    for path in [folder] * bool(tensors) + in_order([*wholes, *folders]):
+        try:
+            parts += [replace(part, stray=part.stray or (bool(main) and path not in main)) for part in read(path)]
+        except InputError:
+            if path in main:
+                raise
+            left_out.update(tensors if path == folder else [path])
+    if not parts:
+        for child in children:
             _refuse_media(child)
         raise InputError(
-            f"The folder {quoted(str(folder))} has no {role} data. It should hold {role}_0.pb and so on, "
+            f"The folder {origin} has no {role} data. It should hold {role}_0.pb and so on, "
             "test_data_set_* folders, NAME.npy or NAME.bin files, or one npy, npz or JSON file for each sample."
         )
-    limits.check_count(quoted(str(folder)), len(paths), limits.ARRAYS, "files")
-    files = [part for path in paths for part in _read_file(path, role)]
-    return Part(str(folder), [entry for part in files for entry in part.entries], files=files)
+    parts[0].left_out = [*parts[0].left_out, *map(str, in_order(left_out))]
+    return parts
 
 
-def _children(folder: Path) -> list[Path]:
-    return in_order(child for child in folder.iterdir() if not child.name.startswith("."))
+def _children(folder: Path, role: Role) -> list[Path]:
+    """Less what is known to be no sample: ONNX and trtexec keep the model, inputs and outputs side by side."""
+    other = "output" if role == "input" else "input"
+    foreign = re.compile(rf"{other}_[0-9]+\.pb|.*\.{other}\.[0-9.]*\.\w+\.raw|.*\.onnx|\._.*|\.DS_Store|__MACOSX")
+    return in_order(child for child in folder.iterdir() if not foreign.fullmatch(child.name))
 
 
 def in_order(paths: Iterable[Path]) -> list[Path]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
@@ -48,22 +48,24 @@ def find_inputs(
     sources: Sequence[Source | list[Part]],
     specs: Sequence[TensorSpec],
     shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
+    defaults: Sequence[TensorSpec] = (),
 ) -> list[StoredSample]:
     """One sample for each complete set of inputs, or one of random data when there are no sources. None is read yet.
 
-    `shapes` size the data that has no shape of its own: raw bytes and random values.
+    `shapes` size the data that has no shape of its own: raw bytes and random values. `defaults` are the inputs that
+    a sample may leave out.
     """
     _require_tensors(specs, "input")
     with _reading_files():
         if not sources:
             sample = random_sample(specs, shapes) if specs else Sample("no inputs", {})
             return [StoredSample(sample.label, lambda: sample)]
-        drafts = _gather(sources, specs, "input")
+        drafts = _gather(sources, specs, "input", {spec.name for spec in defaults})
     for draft in drafts:
         _require_complete(draft, specs)
         _check_sizes(draft)
     return [
-        StoredSample(str(index) if draft.in_memory else draft.label, partial(_read, draft, specs, shapes))
+        StoredSample(str(index) if draft.in_memory else draft.label, partial(_read, draft, [*specs, *defaults], shapes))
         for index, draft in enumerate(drafts)
     ]
 
@@ -78,6 +80,7 @@ def load_inputs(
 
 def _read(draft: Draft, specs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]) -> Sample:
     sample = Sample(draft.label, {}, list(draft.notices))
+    specs = [spec for spec in specs if spec.name in draft.entries]
     with _reading_files():
         for spec in specs:
             sample.arrays[spec.name] = fit_input(draft.entries[spec.name], spec, shapes.get(spec.name), sample.notices)
@@ -89,12 +92,6 @@ def find_outputs(source: Source | Sequence[Source], specs: Sequence[TensorSpec])
     """One draft for each sample whose outputs `source` holds."""
     with _reading_files():
         return _gather([source] if isinstance(source, str | os.PathLike | Mapping) else source, specs, "output")
-
-
-def load_outputs(
-    source: Source | Sequence[Source], specs: Sequence[TensorSpec], sample_index: int = 0, lenient: bool = False
-) -> Sample:
-    return read_outputs(find_outputs(source, specs), specs, sample_index, lenient)
 
 
 def read_outputs(drafts: list[Draft], specs: Sequence[TensorSpec], sample_index: int, lenient: bool) -> Sample:
@@ -135,14 +132,22 @@ def _reading_files() -> Iterator[None]:
         ) from None
 
 
-def _gather(sources: Sequence[Source | list[Part]], specs: Sequence[TensorSpec], role: Role) -> list[Draft]:
+def _gather(
+    sources: Sequence[Source | list[Part]], specs: Sequence[TensorSpec], role: Role, optional: Collection[str] = ()
+) -> list[Draft]:
     """A source completes the last samples if it has as many, and only names that they lack. Else it adds its own."""
     drafts: list[Draft] = []
+    left_out: list[str] = []
     for source in sources:
-        parts = source if isinstance(source, list) else read_source(source, role)
-        if len(parts) == 1 and not match_names(parts[0], specs, role)[0]:
-            parts = parts[0].files or parts
-        found = [_matched(part, specs, role) for part in parts]
+        found = []
+        for part in source if isinstance(source, list) else read_source(source, role):
+            left_out += part.left_out
+            try:
+                found += _drafts(part, specs, role, optional)
+            except InputError:
+                if not part.stray:
+                    raise
+                left_out.append(part.label)
         pairs = list(zip(drafts[-len(found) :], found, strict=False))
         if len(pairs) < len(found) or any(draft.entries.keys() & new.entries.keys() for draft, new in pairs):
             drafts += found
@@ -154,11 +159,31 @@ def _gather(sources: Sequence[Source | list[Part]], specs: Sequence[TensorSpec],
             draft.unused += new.unused
             draft.notices += new.notices
             draft.in_memory &= new.in_memory
+    _note_everywhere(drafts, left_out, role)
     return drafts
 
 
-def _matched(part: Part, specs: Sequence[TensorSpec], role: Role) -> Draft:
-    entries, unused, notices = match_names(part, specs, role)
+def _note_everywhere(drafts: list[Draft], left_out: list[str], role: Role) -> None:
+    """A report shows the notices of one sample, so each tells of all that was not used."""
+    unused = dict.fromkeys(key for draft in drafts for key in draft.unused)
+    for draft in drafts:
+        if left_out:
+            draft.notices.append(f"Left out {listing(left_out)}: not readable as the model's {role}s.")
+        if others := [key for key in unused if key not in draft.unused]:
+            draft.notices.append(f"Ignored {listing(others)} in other samples: the model has no such {role}.")
+
+
+def _drafts(part: Part, specs: Sequence[TensorSpec], role: Role, optional: Collection[str]) -> list[Draft]:
+    """One draft, or one for each file of a folder in which none is named after a tensor."""
+    named = any(entry.key in optional for entry in part.entries) or match_names(part, specs, role)[0]
+    return [_matched(each, specs, role, optional) for each in ([part] if named else part.files or [part])]
+
+
+def _matched(part: Part, specs: Sequence[TensorSpec], role: Role, optional: Collection[str]) -> Draft:
+    overrides = {entry.key: entry for entry in part.entries if entry.key in optional}
+    rest = replace(part, entries=[entry for entry in part.entries if entry.key not in optional])
+    entries, unused, notices = match_names(rest, specs, role)
+    entries |= overrides
     keys = [entry.key for entry in unused]
     if specs and not entries:
         raise InputError(

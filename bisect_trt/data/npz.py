@@ -55,14 +55,6 @@ def write_npz(path: str | os.PathLike, arrays: Mapping[str, np.ndarray], compres
                 np.lib.format.write_array(member, stored, allow_pickle=False)
 
 
-def read_npz(path: str | os.PathLike) -> dict[str, np.ndarray]:
-    """Every array of an npz file, as it is stored."""
-    origin = quoted(os.fspath(path))
-    entries = npz_entries(Path(path), origin)
-    limits.check_size(origin, sum(entry.size_in_bytes for entry in entries), limits.TOTAL_BYTES)
-    return {entry.key: entry.load() for entry in entries}
-
-
 def npz_entries(file: Path | IO[bytes], origin: str) -> list[Entry]:
     """The archive is opened again for each load, since a data set has more files than a process may keep open."""
     with _reading(origin), zipfile.ZipFile(file) as archive:

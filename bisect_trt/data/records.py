@@ -62,7 +62,8 @@ class Entry:
 class Part:
     """Arrays that were stored together: a whole sample, or a piece of one. `runner` is Polygraphy's name for a side.
 
-    `files` are the parts of a folder, each of which is a sample if none is named after a tensor.
+    `files` are the parts of a folder, each of which is a sample if none is named after a tensor. `left_out` are the
+    paths beside it that hold no data. A `stray` part lies beside a folder's samples in another form, and may be none.
     """
 
     label: str
@@ -71,3 +72,5 @@ class Part:
     notices: list[str] = field(default_factory=list)
     files: list[Part] = field(default_factory=list)
     in_memory: bool = False
+    left_out: list[str] = field(default_factory=list)
+    stray: bool = False

@@ -42,7 +42,12 @@ def read_source(source: Source, role: Role) -> list[Part]:
     if len({len(group) for group in groups}) > 1:
         raise InputError(f"The files in {quoted(text)} hold different numbers of samples. Give each the same number.")
     return [
-        Part(" + ".join(part.label for part in parts), [entry for part in parts for entry in part.entries])
+        Part(
+            " + ".join(part.label for part in parts),
+            [entry for part in parts for entry in part.entries],
+            notices=[notice for part in parts for notice in part.notices],
+            left_out=[path for part in parts for path in part.left_out],
+        )
         for parts in zip(*groups, strict=True)
     ]
 
@@ -87,9 +92,19 @@ def _read_named(name: str, paths: list[Path], role: Role) -> list[Part]:
     ]
     if of_runner and not any(entry.key == name for entry in of_runner[0].entries):
         return _of_one_runner(of_runner, label)
-    if len(parts) == 1 and not any(entry.key == name for entry in parts[0].entries):
-        parts = parts[0].files or parts
-    return [replace(part, entries=[_pick(name, part)]) for part in _of_one_runner(parts, label)]
+    picked, left_out = [], [path for part in parts for path in part.left_out]
+    for part in _of_one_runner(parts, label):
+        named = any(entry.key == name for entry in part.entries)
+        if part.stray and not (named or part.files or len(part.entries) == 1):
+            left_out.append(part.label)
+            continue
+        for each in [part] if named else part.files or [part]:
+            entry = _pick(name, each)
+            others = [file.label for file in each.files if file.entries[0].origin != entry.origin]
+            notices = [f"Took {entry.origin} for {quoted(name)}, and not {listing(others)}."] * bool(others)
+            picked.append(Part(each.label, [entry], each.runner, [*each.notices, *notices]))
+    picked[0].left_out = left_out
+    return picked
 
 
 def _pick(name: str, part: Part) -> Entry:

@@ -23,12 +23,17 @@ FLOAT_TYPES: dict[str, np.dtype] = {"fp32": np.dtype("float32"), "fp16": np.dtyp
 _KINDS = {name: kind for kind, name in TYPE_NAMES.items()} | {"float64": "fp32"}
 
 
-def fit_config(config: BuildConfig, graph: Graph, has_builder: bool) -> tuple[BuildConfig, list[str]]:
-    """The config with all that the model implies, and notices on what it names in vain."""
-    if config.int8 and not graph.quantized:
+def fit_config(
+    config: BuildConfig, graph: Graph, has_builder: bool, calibrates: bool = False
+) -> tuple[BuildConfig, list[str]]:
+    """The config with all that the model implies, and notices on what it names in vain.
+
+    A command that `calibrates` takes --int8 for a float model.
+    """
+    if config.int8 and not (graph.quantized or calibrates):
         raise InputError(
-            "--int8 needs a model with QuantizeLinear and DequantizeLinear nodes, since a calibrated engine has "
-            "no exact reference. Quantise the model first, or drop --int8."
+            "--int8 needs a model with QuantizeLinear and DequantizeLinear nodes, since a calibrated engine has no "
+            "exact reference. Let `bisect-trt precision MODEL --int8 --input DATA` quantise it, or drop --int8."
         )
     if has_builder:
         config = with_quantized_flags(config, graph)
@@ -53,6 +58,11 @@ def with_quantized_flags(config: BuildConfig, graph: Graph) -> BuildConfig:
     formats = quantized_formats(graph)
     int8 = config.int8 or "int8" in formats
     return dataclasses.replace(config, int8=int8, fp8=config.fp8 or (not int8 and "fp8" in formats))
+
+
+def for_graph(config: BuildConfig, graph: Graph) -> BuildConfig:
+    """With the INT8 flag and no Q/DQ node, as in a cut of a quantised model, the builder would try to calibrate."""
+    return dataclasses.replace(config, int8=False) if config.int8 and not graph.quantized else config
 
 
 def quantized_formats(graph: Graph) -> list[str]:

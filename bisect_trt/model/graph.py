@@ -5,10 +5,11 @@ Weights live outside the protos and nodes are shared between graphs, so cutting 
 
 from __future__ import annotations
 
+import copy
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,10 @@ from ..core.results import NodeRef
 from ..core.text import listing, quoted
 from .origin import origin_of
 from .spec import TensorSpec
+
+_ESSENTIALS = ("ir_version", "opset_import", "functions")
+_MODEL_METADATA = ("producer_name", "producer_version", "domain", "model_version", "doc_string", "metadata_props")
+_GRAPH_METADATA = ("name", "doc_string", "metadata_props")
 
 
 def subgraphs(proto: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -94,7 +99,7 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """`header` is a model with no graph: the IR version, opsets and local functions."""
+    """`header` is the model with no nodes or weights: its opsets, local functions, metadata and list of inputs."""
 
     nodes: list[Node]
     inputs: list[onnx.ValueInfoProto]
@@ -127,9 +132,32 @@ class Graph:
 
     @classmethod
     def of_model(cls, model: onnx.ModelProto, weights: dict[str, np.ndarray] | None = None) -> Graph:
-        header = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
-        header.functions.extend(model.functions)
+        header = onnx.ModelProto(**_fields(model, (*_ESSENTIALS, *_MODEL_METADATA)))
+        # Before IR version 4 every weight had to be listed as an input, and none could be fed.
+        defaults = {tensor.name for tensor in model.graph.initializer if model.ir_version >= 4}
+        # The other inputs only hold their places, so that one which is frozen later does not pass for a default.
+        listed = [info if info.name in defaults else onnx.ValueInfoProto() for info in model.graph.input]
+        header.graph.CopyFrom(onnx.GraphProto(input=listed, **_fields(model.graph, _GRAPH_METADATA)))
         return cls.of(model.graph, header, weights)
+
+    @cached_property
+    def defaults(self) -> dict[str, onnx.ValueInfoProto]:
+        """The weights that the model also lists as inputs, so that ONNX Runtime can be fed another value."""
+        infos = (info for info in self.header.graph.input if info.name in self.weights)
+        return {info.name: info for info in infos if describes(info, self.weights[info.name])}
+
+    def fed(self, names: Collection[str]) -> Graph:
+        """The graph with these of its `defaults` as inputs. Their values move to the header, to be saved with it."""
+        header = copy.deepcopy(self.header)
+        header.graph.initializer.extend(numpy_helper.from_array(self.weights[name], name) for name in names)
+        inputs = [*self.inputs, *(self.defaults[name] for name in names)]
+        weights = {name: array for name, array in self.weights.items() if name not in names}
+        return replace(self, inputs=inputs, weights=weights, header=header)
+
+    def without_metadata(self) -> Graph:
+        header = onnx.ModelProto(**_fields(self.header, _ESSENTIALS))
+        header.graph.input.extend(self.defaults.values())
+        return replace(self, header=header)
 
     @cached_property
     def producer(self) -> dict[str, Node]:
@@ -230,11 +258,22 @@ class Graph:
         return sorted(nodes, key=self.index.__getitem__)
 
 
+def describes(info: onnx.ValueInfoProto, array: np.ndarray) -> bool:
+    """Whether the array has the declared type and sizes."""
+    spec = TensorSpec.of(info)
+    declared = array.shape if spec.shape is None else spec.shape
+    if spec.dtype is None or spec.dtype != array.dtype or len(declared) != array.ndim:
+        return False
+    return all(size == own for size, own in zip(declared, array.shape, strict=True) if isinstance(size, int))
+
+
+def _fields(message: onnx.ModelProto | onnx.GraphProto, names: Collection[str]) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name in names}
+
+
 def _copy(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
     # A child message keeps its whole parent alive, and the parent holds a second copy of the weights.
-    copy = onnx.ValueInfoProto()
-    copy.CopyFrom(info)
-    return copy
+    return copy.deepcopy(info)
 
 
 def _named(protos: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .graph import Graph
+from ..core.text import listing
+from .graph import Graph, describes
 from .values import element_type, is_packed
 
 INLINE_LIMIT = 2**31 - 2**26
@@ -20,7 +21,10 @@ _SMALL_WEIGHT = 2**16
 
 def to_model(graph: Graph, large_weights: bool = True) -> onnx.ModelProto:
     """Without `large_weights`, those are left as typed stubs that `save_model` and `weights_of` fill in."""
-    model = onnx.ModelProto(ir_version=max(graph.header.ir_version, 4), producer_name="bisect-trt")
+    model = onnx.ModelProto(producer_name="bisect-trt")
+    model.MergeFrom(graph.header)
+    del model.functions[:], model.opset_import[:], model.graph.input[:], model.graph.initializer[:]
+    model.ir_version = max(model.ir_version, 4)
     protos = [node.proto for node in graph.nodes]
     reached = list(graph.reached(protos))
     called = {id(function): function for proto in reached if (function := graph.function(proto)) is not None}
@@ -30,9 +34,9 @@ def to_model(graph: Graph, large_weights: bool = True) -> onnx.ModelProto:
     model.opset_import.extend(
         helper.make_opsetid(domain, 1) for domain in sorted(domains - {"", "ai.onnx"} - set(graph.opsets))
     )
-    model.graph.name = "graph"
+    model.graph.name = model.graph.name or "graph"
     model.graph.node.extend(protos)
-    model.graph.input.extend(graph.inputs)
+    model.graph.input.extend(_listed_inputs(graph))
     model.graph.output.extend(graph.outputs)
     outputs = set(graph.output_names)
     model.graph.value_info.extend(
@@ -51,6 +55,35 @@ def to_model(graph: Graph, large_weights: bool = True) -> onnx.ModelProto:
     return model
 
 
+def _listed_inputs(graph: Graph) -> list[onnx.ValueInfoProto]:
+    """An input with a default stands where the user's model has it."""
+    inputs = list(graph.inputs)
+    for index, info in enumerate(graph.header.graph.input):
+        if info.name in graph.defaults:
+            inputs.insert(index, info)
+    return inputs
+
+
+def _overridden(graph: Graph) -> list[onnx.TensorProto]:
+    """The defaults of the inputs that the samples feed."""
+    infos = {info.name: info for info in graph.inputs}
+    tensors = (tensor for tensor in graph.header.graph.initializer if tensor.name in infos)
+    return [tensor for tensor in tensors if describes(infos[tensor.name], numpy_helper.to_array(tensor))]
+
+
+def lost_defaults(original: Graph, repaired: Graph) -> list[str]:
+    """What to tell of the inputs with defaults that a repair has built in, wholly or in some of their readers."""
+
+    def readers(graph: Graph, name: str) -> int:
+        return len(graph.consumers.get(name, ())) if name in graph.defaults else -1
+
+    lost = [name for name in original.defaults if readers(repaired, name) < readers(original, name)]
+    kept = {tensor.name for tensor in _overridden(repaired)}
+    needed = [tensor.name for tensor in _overridden(original) if tensor.name not in kept]
+    sentences = {"Built in the default of {}: feed no other value.": lost, "Dropped the default of {}.": needed}
+    return [sentence.format(listing(names)) for sentence, names in sentences.items() if names]
+
+
 def weights_of(model: onnx.ModelProto, originals: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The weights of a model that was made with stubs, and perhaps rewritten since."""
     return {
@@ -65,6 +98,7 @@ def save_model(graph: Graph, path: Path, inline_limit: int = INLINE_LIMIT) -> No
     """Write one file or, for weights over the limit, stream them to a second one beside it."""
     inline = graph.weight_bytes <= inline_limit
     model = to_model(graph, large_weights=inline)
+    model.graph.initializer.extend(_overridden(graph))
     stubs = [tensor for tensor in model.graph.initializer if tensor.data_location == onnx.TensorProto.EXTERNAL]
     if stubs:
         location = f"{path.name}.data"
