@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -68,7 +69,8 @@ def flatten(graph: Graph) -> tuple[Graph, dict[str, NodeRef]]:
             info.name = names.get(info.name, info.name)
         return proto
 
-    plain = onnx.ModelProto(ir_version=header.ir_version, opset_import=header.opset_import)
+    plain = copy.deepcopy(header)
+    del plain.functions[:]
     return Graph.of(proto_of(graph, {}, "graph"), plain, weights), origins
 
 

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterable
+
 import onnx
 from onnx import helper
 
@@ -25,14 +30,37 @@ def expand_call(call: Node, function: onnx.FunctionProto, header: onnx.ModelProt
     return Graph.of(body, with_opsets(header, function), parent=call)
 
 
-def with_opsets(header: onnx.ModelProto, function: onnx.FunctionProto) -> onnx.ModelProto:
+def inline_calls(graph: Graph, nodes: Iterable[Node]) -> Graph | None:
+    """The graph with the calls among these nodes expanded, one level deep. None if there is none."""
+    calls = {node: inlined(node, found, graph.header) for node in nodes if (found := graph.function(node.proto))}
+    if not calls:
+        return None
+    return dataclasses.replace(
+        graph,
+        nodes=[new for node in graph.nodes for new in (calls[node].nodes if node in calls else [node])],
+        header=functools.reduce(with_opsets, (body.header for body in calls.values()), graph.header),
+    )
+
+
+def inlined(call: Node, function: onnx.FunctionProto, header: onnx.ModelProto) -> Graph:
+    """The expansion, fit to stand beside other nodes: the name of each node starts with the call's."""
+    body = expand_call(call, function, header)
+    return dataclasses.replace(body, nodes=[_named(node, f"{call.name}/{node.name}") for node in body.nodes])
+
+
+def with_opsets(header: onnx.ModelProto, function: onnx.FunctionProto | onnx.ModelProto) -> onnx.ModelProto:
     """The header, with the domains that only the function imports."""
     known = {item.domain for item in header.opset_import}
     missing = [item for item in function.opset_import if item.domain not in known]
     if not missing:
         return header
-    opsets = [*header.opset_import, *missing]
-    return onnx.ModelProto(ir_version=header.ir_version, opset_import=opsets, functions=header.functions)
+    wider = copy.deepcopy(header)
+    wider.opset_import.extend(missing)
+    return wider
+
+
+def _named(node: Node, name: str) -> Node:
+    return node.edited(lambda proto: setattr(proto, "name", name))
 
 
 def _bind_attributes(proto: onnx.NodeProto, values: dict[str, onnx.AttributeProto]) -> None:

@@ -43,7 +43,9 @@ class Builder:
     A keyword is an attribute or an input, as the model's opset has it, so `b.Squeeze(x, axes=[0])` suits any opset.
     """
 
-    def __init__(self, graph: Graph, tensors: Tensors) -> None:
+    def __init__(self, graph: Graph, tensors: Tensors, scope: str = "") -> None:
+        """`scope` starts each new name, which keeps the names in a body apart from those around it."""
+        self._scope = scope
         self.graph = graph
         self.tensors = tensors
         self.opset = graph.opsets.get("", 17)
@@ -54,23 +56,29 @@ class Builder:
         self._prefix = ""
 
     def replace(self, nodes: Sequence[Node], replace: Replace) -> Graph | None:
-        replacements = {}
-        for node in nodes:
-            self._nodes, self._prefix = [], node.name
-            known = {name: self.tensor(name) for name in (*node.inputs, *node.outputs)}
-            imported = OnnxImporter.import_node(node.proto, {}, known, self.opset, None)
-            results = replace(imported, self)
-            if results is None:
-                continue
-            results = [results] if isinstance(results, gs.Tensor) else results
-            for old, new in zip(imported.outputs, results, strict=False):
-                if old.name:
-                    fresh = any(new is output for item in self._nodes for output in item.outputs)
-                    (new if fresh else self.Identity(new)).name = old.name
-            # A node of the same operator keeps the name, by which the user's precision flags may know it.
-            next((new for new in self._nodes if new.op == node.op_type), self._nodes[-1]).name = node.name
-            replacements[node] = [Node(OnnxExporter.export_node(new), node.position, node.path) for new in self._nodes]
-        return replaced(self.graph, replacements, self._weights)
+        replacements = {node: new for node in nodes if (new := self.replacement(node, replace)) is not None}
+        return replaced(self.graph, replacements, self.weights)
+
+    def replacement(self, node: Node, replace: Replace) -> list[Node] | None:
+        """The nodes that take this one's place. The constants that they read are in `weights`."""
+        self._nodes, self._prefix = [], self._scope + node.name
+        known = {name: self.tensor(name) for name in (*node.inputs, *node.outputs)}
+        imported = OnnxImporter.import_node(node.proto, {}, known, self.opset, None)
+        results = replace(imported, self)
+        if results is None:
+            return None
+        results = [results] if isinstance(results, gs.Tensor) else results
+        for old, new in zip(imported.outputs, results, strict=False):
+            if old.name:
+                fresh = any(new is output for item in self._nodes for output in item.outputs)
+                (new if fresh and new.name not in node.outputs else self.Identity(new)).name = old.name
+        # A node of the same operator keeps the name, by which the user's precision flags may know it.
+        next((new for new in self._nodes if new.op == node.op_type), self._nodes[-1]).name = node.name
+        return [Node(OnnxExporter.export_node(new), node.position, node.path) for new in self._nodes]
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        return self._weights
 
     def tensor(self, name: str) -> gs.Variable:
         return gs.Variable(name, self.tensors.dtype(name), self.tensors.shape(name))
