@@ -47,13 +47,31 @@ def error_text(error: float | None) -> str:
     return f"{error:.1e}" if error else "0"
 
 
+class Missed(float):
+    """A score that misses its limit, and the outputs in which it does."""
+
+    outputs: Sequence[str]
+
+    def __new__(cls, value: float, outputs: Sequence[str] = ()) -> "Missed":
+        score = super().__new__(cls, value)
+        score.outputs = outputs
+        return score
+
+
 def budget_text(limits: Mapping[str, float]) -> str:
-    return ", ".join(f"{metric}={limit:.10g}" for metric, limit in limits.items())
+    return ", ".join(f"{printable(key)}={limit:.10g}" for key, limit in limits.items())
 
 
 def scores_text(scores: Mapping[str, float]) -> str:
-    formats = {"l2": ".1e", "cosine": ".7g", "psnr": ".1f", "top1": ".4g"}
-    return ", ".join(f"{metric}={value:{formats[metric]}}" for metric, value in scores.items())
+    """The keys are those of a budget, METRIC or OUTPUT:METRIC. A miss names its outputs, unless its key does."""
+    formats = {"l2": ".1e", "kl": ".1e", "cosine": ".7g", "psnr": ".1f"}
+    texts = []
+    for key, value in scores.items():
+        pattern, _, metric = key.rpartition(":")
+        outputs = value.outputs if isinstance(value, Missed) else ()
+        where = f" in {listing(outputs, 3)}" if set(outputs) - {pattern} else ""
+        texts.append(f"{printable(key)}={value:{formats.get(metric, '.4g')}}{where}")
+    return ", ".join(texts)
 
 
 def size_text(size: float) -> str:
