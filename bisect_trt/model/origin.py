@@ -43,14 +43,14 @@ def node_text(node: NodeRef) -> str:
 def modules_text(nodes: Iterable[NodeRef]) -> str:
     """Many nodes in few words, as in "the 13 `layer_norm` modules, `head`". A node with no module goes by its name."""
     groups: dict[str, dict[str, None]] = {}
-    loose = {}
+    loose: dict[str, None] = {}
     for node in nodes:
         if node.module:
             groups.setdefault(_role(node.module), {})[node.module] = None
         else:
             loose[quoted(node.name)] = None
     phrases = [
-        f"the {len(modules):,} `{printable(role)}` modules" if len(modules) > 1 else f"`{printable(*modules)}`"
+        f"the {len(modules):,} `{printable(role)}` modules" if len(modules) > 1 else f"`{printable(min(modules))}`"
         for role, modules in sorted(groups.items(), key=lambda group: -len(group[1]))
     ]
     return first_few([*phrases, *loose], _MOST_GROUPS)
