@@ -118,6 +118,8 @@ class Measurement:
     scores: dict[str, float]
     engine_bytes: int | None = None
     latency_ms: float | None = None
+    weight_bytes: int | None = None
+    file: str | None = None
 
 
 @dataclass
@@ -138,6 +140,8 @@ class PrecisionReport:
     explanation: list[str] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    recommended: str | None = None
+    ranking: list[KeptNode] = field(default_factory=list)
 
 
 @dataclass

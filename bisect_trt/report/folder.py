@@ -76,9 +76,12 @@ def report_json(report: Report) -> str:
 
 
 def save_report(report: Report) -> None:
+    """Each file is replaced in one step, so a reader or a kill never meets half of one."""
     rows = ",\n".join(_row_json(row) for row in report.rows)
-    (report.directory / "table.json").write_text(f"[\n{rows}\n]\n", encoding="utf-8")
-    (report.directory / "report.json").write_text(report_json(report) + "\n", encoding="utf-8")
+    for name, text in (("table.json", f"[\n{rows}\n]"), ("report.json", report_json(report))):
+        draft = report.directory / f".{name}"
+        draft.write_text(text + "\n", encoding="utf-8")
+        draft.replace(report.directory / name)
 
 
 def load_report(directory: str | os.PathLike[str]) -> Report:
@@ -141,6 +144,7 @@ def _workaround(fields: dict[str, Any]) -> Workaround:
 def _precision(fields: dict[str, Any]) -> PrecisionReport:
     found = _record(PrecisionReport, _with_floats(fields, "error_before", "error_after"))
     found.kept = [_record(KeptNode, item) for item in fields["kept"]]
+    found.ranking = [_record(KeptNode, item) for item in fields.get("ranking", [])]
     found.measurements = [
         _record(Measurement, item | {"scores": _with_floats(item["scores"], *item["scores"])})
         for item in fields["measurements"]

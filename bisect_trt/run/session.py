@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -41,13 +41,14 @@ from ..reference.walk import Reference
 from ..report.folder import save_report
 from ..report.junit import clear_junit, write_junit
 from ..report.page import write_page
-from ..studies.events import Events
+from ..studies.events import Event, Events
 from .ledger import Ledger
 from .options import pasted_line, saves_timings
 from .task import Task
 
 # The rest of a time limit is kept for writing and verifying what was found.
 _SEARCH_SHARE = 0.85
+_MOST_STOPS = 3
 
 Study = Callable[["Session", Bench, Dataset], Events | None]
 
@@ -56,6 +57,8 @@ class Session:
     def __init__(self, task: Task, progress: Progress) -> None:
         self.options, self.clock = task.options, task.clock
         self.report = Report("inconclusive", "", task.directory, model=task.model.name)
+        self.interrupted = False
+        self._legacy = False
         self._task = task
         self._progress = progress
         self._probers: list[Prober] = []
@@ -67,43 +70,61 @@ class Session:
             prober.close()
 
     def execute(self, study: Study) -> Report:
-        """Load everything, follow the study's events, and save the report. Ctrl-C and the time limit end here."""
-        report, options = self.report, self.options
+        """Load the model and start both sides, then follow the study."""
+        options = self.options
         config, budget = parsed(options), parse_size(options.memory_budget, "--memory-budget")
-        self.clock.limit = _SEARCH_SHARE * (options.time_limit or math.inf)
-        if options.junit:
-            clear_junit(Path(options.junit))
         # The worker loads its runtime while the model is read and recorded.
         prober = self.start_backend(options.python)
         self.progress(Loading("Loading the model"))
         graph = load_model(self._task.model)
-        config, notices = fit_config(config, graph, prober.kind.has_builder)
+        config, notices = fit_config(
+            config, graph, prober.kind.has_builder, calibrates=self._task.command == "precision"
+        )
         if self._pasted.best and prober.runtime.has(BUILD_FLAGS["bf16"]):
             config = dataclasses.replace(config, bf16=True)
         self._notices += notices + _workspace_notice(options)
         prober.expect(graph, run=not options.build_only)
         tolerance = None if options.atol is options.rtol is None else Tolerance(options.atol or 0, options.rtol or 0)
-        ledger = Ledger(report, lambda: save_report(report))
-        try:
-            cases = self._cases(graph, config)
+
+        def events() -> Events:
+            cases = self.cases(graph, config)
             self.progress("Recording the reference")
             judge = Judge(Reference(options.reference, self.clock), precision_of(config, prober.kind), tolerance)
-            bench = Bench(
-                ReferenceSide(judge.rounding), prober, judge, config, self._task.scratch, budget, self.progress
-            )
-            if (found := study(self, bench, cases)) is not None:
-                for event in found:
+            truth, scratch = ReferenceSide(judge.rounding), self._task.scratch
+            found = study(self, Bench(truth, prober, judge, config, scratch, budget, self.progress), cases)
+            self._legacy = found is None
+            yield from found or ()
+
+        return self.follow(events())
+
+    def follow(self, events: Iterable[Event]) -> Report:
+        """Take a study's events, and save the report. This is the one place where Ctrl-C and the time limit end up."""
+        report, options = self.report, self.options
+        ledger, stopped = Ledger(report, self._write), None
+        self.clock.limit = _SEARCH_SHARE * (options.time_limit or math.inf)
+        if options.junit:
+            clear_junit(Path(options.junit))
+        report.complete = False
+        # What a stop salvages may be stopped in turn. It is then asked for again, and has to hurry.
+        for _ in range(_MOST_STOPS):
+            try:
+                for event in ledger.salvage() if stopped else events:
                     ledger.take(event)
-                ledger.close()
-        except (OutOfTime, KeyboardInterrupt) as stop:
-            prober.abandon()
-            for event in ledger.salvage():
-                ledger.take(event)
-            ledger.close(self.stopped(stop, "anything could be compared"))
-        except SetupError as error:
-            report.summary = str(error)
-            error.report = self._save()
-            raise
+                break
+            except (OutOfTime, KeyboardInterrupt) as stop:
+                self.interrupted |= isinstance(stop, KeyboardInterrupt)
+                stopped = stopped or stop
+                self.clock.limit = options.time_limit or math.inf
+                for prober in self._probers:
+                    prober.abandon()
+            except SetupError as error:
+                ledger.close(str(error))
+                error.report = self._save()
+                raise
+        goal = "the whole model was checked" if report.rows else "anything could be compared"
+        if stopped or not self._legacy:
+            ledger.close(self.stopped(stopped, goal) if stopped else None)
+        report.complete = stopped is None
         return self._save()
 
     def start_backend(self, python: str | os.PathLike[str] | None) -> Prober:
@@ -115,7 +136,7 @@ class Session:
         return self._probers[-1]
 
     def progress(self, phase: str) -> None:
-        self._progress(phase, self._probers[0].builds)
+        self._progress(phase, self._probers[0].builds if self._probers else 0)
 
     def describe_sides(self, bench: Bench) -> None:
         """Waits for the backend to load."""
@@ -138,7 +159,7 @@ class Session:
             f"{verdicts['agree']:,} passed{failed}."
         )
 
-    def _cases(self, graph: Graph, config: BuildConfig) -> Dataset:
+    def cases(self, graph: Graph, config: BuildConfig) -> Dataset:
         options, specs = self.options, [TensorSpec.of(info) for info in graph.inputs]
         texts = options.min_shapes, options.opt_shapes, options.max_shapes
         low, best, high = given = [parse_shapes(text, flag, specs) for text, flag in zip(texts, FLAGS, strict=True)]
@@ -152,29 +173,34 @@ class Session:
         bound = [
             dataclasses.replace(spec, dtype=FLOAT_TYPES.get(types.get(spec.name, ""), spec.dtype)) for spec in specs
         ]
-        samples = find_inputs(sources, bound, hints)
+        samples = find_inputs(sources, bound, hints, [TensorSpec.of(info) for info in graph.defaults.values()])
         if types:
             samples = [StoredSample(stored.name, partial(_in_model_types, stored, specs)) for stored in samples]
         # The path is not resolved: in a Hugging Face cache, the external data lies beside the link.
-        return Dataset(graph, self._task.model.absolute(), samples, given)
+        fixed = any(prober.kind.is_tensorrt for prober in self._probers)
+        return Dataset(graph, self._task.model.absolute(), samples, given, fixes_defaults=fixed)
+
+    def _write(self) -> None:
+        report = self.report
+        for prober in self._probers[:1]:
+            report.probes, report.whole_model_builds = prober.builds, prober.whole_builds
+            report.warnings = list(prober.warnings)[:100]
+        report.notices = list(dict.fromkeys([*self._notices, *report.notices]))
+        report.seconds = round(self.clock.elapsed, 2)
+        save_report(report)
 
     def _save(self) -> Report:
-        report, prober = self.report, self._probers[0]
-        report.probes, report.whole_model_builds = prober.builds, prober.whole_builds
-        report.notices[:0] = dict.fromkeys(self._notices)
-        report.warnings = list(prober.warnings)[:100]
-        report.seconds = round(self.clock.elapsed, 2)
         self.close()
-        save_report(report)
-        write_page(report)
+        self._write()
+        write_page(self.report)
         if self.options.junit:
-            write_junit(report, Path(self.options.junit))
-        return report
+            write_junit(self.report, Path(self.options.junit))
+        return self.report
 
 
 def _in_model_types(stored: StoredSample, specs: list[TensorSpec]) -> Sample:
     sample = stored.read()
-    arrays = {spec.name: sample.arrays[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+    arrays = sample.arrays | {spec.name: sample.arrays[spec.name].astype(spec.dtype, copy=False) for spec in specs}
     return dataclasses.replace(sample, arrays=arrays)
 
 
