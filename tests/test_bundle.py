@@ -215,17 +215,20 @@ def test_an_unknown_operator_loses_its_name_too(run, rtx):
     assert b"SECRET" not in b"".join(contents(report.directory / report.findings[0].zip))
 
 
-def test_real_values_that_the_fault_needs_are_listed(run):
-    model = parse("g (float[4, 8] x) => (float[4, 8] y) { y = Gemm(x, w, b) }", w=normal(8, 8), b=np.full(8, 7.25, "f"))
+def test_a_real_number_that_the_fault_needs_is_listed(run):
+    bias = normal(8, seed=1)
+    bias[5] = 7.25
+    model = parse("g (float[4, 8] x) => (float[4, 8] y) { y = Gemm(x, w, b) }", w=normal(8, 8), b=bias)
     report = run(model, None, [{"effect": "shift", "ops": ["Gemm"], "value": 7.25}], anonymize=True)
     (finding,) = report.findings
     weights = {
         t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(report.directory / finding.repro).graph.initializer
     }
     (kept,) = [name for name, array in weights.items() if array.shape == (8,)]
+    values = np.concatenate([array.ravel() for array in weights.values()])
     assert finding.verified
-    assert finding.real_values[1:] == [f"{kept} (float32, 8) = {[7.25] * 8}"]
-    assert not np.isin(np.concatenate([array.ravel() for array in weights.values()]), normal(8, 8)).any()
+    assert finding.real_values[1:] == [f"{kept}[5] = 7.25"]
+    assert values[np.isin(values, [*normal(64), *bias])].tolist() == [7.25]
     assert kept in (report.directory / "finding-1/report.md").read_text().split("What remains")[1]
 
 

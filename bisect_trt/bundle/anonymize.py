@@ -1,93 +1,69 @@
-"""Make a repro that can be shared: no names, no metadata, and no real values that the fault can do without."""
+"""Make a repro that can be shared: no names, no metadata, and at most a few real numbers that the fault needs."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
+from ..backends.result import Result
 from ..config.build import BuildConfig
-from ..core.text import shape_text
+from ..core.text import listing
 from ..model.build_config import spelt_out, with_tensors
 from ..model.case import Case
-from ..model.graph import Graph, nested_nodes
-from ..model.operators import is_setting
-from ..model.save import to_model
-from ..model.synthetic import synthetic_like
 from ..probe.bench import Bench
 from ..probe.fault import Fault
 from ..probe.outcome import Probe
 from ..reference.kernels import CannotRun
+from ..studies.explain import why
 from ..studies.locate.reducer import Reducer, delta_debug
+from .scrub import Scrubbed
 
-_STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "ai.onnx.preview.training", "com.microsoft")
-_DROPPED_FIELDS = ("doc_string", "metadata_props", "denotation", "quantization_annotation", "device_configurations")
+MOST_REAL_NUMBERS = 16
 _SEEDS = 3
-# A model with seeded random weights must not get those same weights back.
-_SALT = 0x5EED_0FF
-_CUSTOM = "custom operators"
-# The type in which each kind of attribute is replaced, by its field.
-_LISTS = {"floats": np.float32, "ints": np.int64, "strings": object}
-# Among attributes, lists of floats are data but for these, and lists of integers and text are data only if they match.
-_FLOAT_SETTINGS = ("scales", "kernel_params", "activation_alpha", "activation_beta")
-_DATA = re.compile("classlabels|cats_|keys_|values_|vocabulary|pool_|imputed_|stopwords")
+# All that an anonymous fault takes from the real one. None of these holds text.
+_FACTS = ("symptom_kind", "blame", "minimal", "hidden", "rate", "tries", "shapes")
 _PATH = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\:'\"]+)+[/\\]")
+
+# Neighbouring numbers of one array, by its new name and their flat indices.
+Stretch = tuple[str, range]
 
 
 @dataclass
 class Anonymous:
-    """`names` maps each new name to the user's own. `real` describes all that is left of the model's own values."""
+    """Made from the scrubbed case alone, so whatever is written from it is safe to share. Only `names` is not.
+
+    `names` maps each new name to the user's own. `real` describes all that is left of the model's own values.
+    `withheld` tells the user why there can be no zip.
+    """
 
     fault: Fault
     names: dict[str, str]
     real: list[str]
     config: BuildConfig
+    clause: str | None = None
+    withheld: str | None = None
 
 
 def anonymize(fault: Fault, bench: Bench, search: bool) -> Anonymous:
     """If the fault does not survive, or there is no `search`, the result is as private as ever, and not verified."""
-    source = fault.probe.case
-    plain = _Scrubber(source, (), 0)
-    names = frozenset(name for pair in plain.operators.items() for name in pair)
-    target = dataclasses.replace(fault.failure, rejected=None, names=fault.failure.names | names)
-    reducer = Reducer(bench, dataclasses.replace(fault.probe, failure=target))
-    reducer.tries = fault.tries
-    best: tuple[_Scrubber, Probe] | None = None
-
-    def renamed_config(scrubber: _Scrubber) -> BuildConfig:
-        config = spelt_out(bench.config, source.graph, lambda name: scrubber.names["n", name])
-        config = with_tensors(config, source.graph, lambda name: scrubber.names["t", name])
-        return dataclasses.replace(config, timing_cache=None)  # It tells of the whole model's layers.
-
-    def survives(real: Collection[str], seed: int = 0) -> bool:
-        nonlocal best
-        scrubber = _Scrubber(source, real, seed)
-        reducer.bench = bench.with_config(renamed_config(scrubber))
-        probe = reducer.failing(scrubber.case) if _runs(bench, scrubber.case) else None
-        if probe is not None and probe.failure is not None and probe.failure.kind == target.kind:
-            best = scrubber, probe
-            return True
-        return False
-
-    if search and not any(survives(plain.structural, seed) for seed in range(_SEEDS)) and survives(plain.replaceable):
-        free = [name for name in plain.replaceable if name not in plain.structural]
-        delta_debug(free, lambda real: real if survives({*real, *plain.structural}) else None)
-    if best is None:
-        scrubber = _Scrubber(source, plain.structural, 0)
-        best = scrubber, Probe(scrubber.case, dataclasses.replace(fault.probe.result, variants=[], log=""), None)
-        best[1].failure = dataclasses.replace(target, message="")
-    scrubber, probe = best
-    renamed = dict(zip((node.position for node in source.graph.nodes), probe.case.graph.nodes, strict=True))
+    trials = _Trials(fault, bench)
+    withheld = trials.search() if search else None
+    if trials.best is None or withheld:
+        result = Result(fault.probe.result.status, shape_inputs=fault.probe.result.shape_inputs)
+        scrubbed, probe = trials.plain, Probe(trials.plain.case, result, dataclasses.replace(trials.target, message=""))
+    else:
+        scrubbed, probe = trials.best
+    renamed = dict(zip((node.position for node in fault.probe.case.graph.nodes), probe.case.graph.nodes, strict=True))
     cause, symptom = (node and renamed.get(node.position) for node in (fault.cause, fault.symptom))
-    private = dataclasses.replace(fault, probe=probe, cut=probe.case, cause=cause, symptom=symptom, other_places=[])
-    originals = {new: old for (_, old), new in scrubber.names.items()}
-    return Anonymous(private, originals, scrubber.real, renamed_config(scrubber))
+    companions = frozenset(renamed[position].position for position in fault.companions if position in renamed)
+    facts = {name: getattr(fault, name) for name in _FACTS}
+    private = Fault(probe, probe.case, cause, symptom=symptom, companions=companions, **facts)
+    originals = {new: old for (_, old), new in scrubbed.names.items()}
+    return Anonymous(private, originals, scrubbed.kept, trials.config, why(private, bench.judge), withheld)
 
 
 def without_paths(text: str, known: Iterable[str]) -> str:
@@ -97,145 +73,77 @@ def without_paths(text: str, known: Iterable[str]) -> str:
     return _PATH.sub("", text)
 
 
+class _Trials:
+    """Builds scrubbed copies of a fault's case. `best` is the last that still failed."""
+
+    def __init__(self, fault: Fault, bench: Bench) -> None:
+        self._source = source = fault.probe.case
+        self.plain = plain = Scrubbed(source, {})
+        self.best: tuple[Scrubbed, Probe] | None = None
+        names = frozenset(name for pair in plain.operators.items() for name in pair)
+        self.target = dataclasses.replace(fault.failure, rejected=None, names=fault.failure.names | names)
+        config = spelt_out(bench.config, source.graph, lambda name: plain.names["n", name])
+        config = with_tensors(config, source.graph, lambda name: plain.names["t", name])
+        self.config = dataclasses.replace(config, timing_cache=None)  # It tells of the whole model's layers.
+        self._reducer = Reducer(bench.with_config(self.config), dataclasses.replace(fault.probe, failure=self.target))
+        self._reducer.tries = fault.tries
+
+    def search(self) -> str | None:
+        """Find the fewest real numbers that keep the fault, or say why it cannot be shared."""
+        if any(self._survives([], seed) for seed in range(_SEEDS)):
+            return None
+        everything = [(name, range(size)) for name, size in self.plain.sizes.items() if size]
+        if everything and self._survives(everything):
+            if _few_suffice(everything, self._survives):
+                return None
+            return f"The fault needs more than {MOST_REAL_NUMBERS} real numbers of the weights or inputs"
+        if self.plain.custom and self._survives(everything, keep_custom=True):
+            return f"The fault needs the name of the custom operator {listing(dict.fromkeys(self.plain.custom))}"
+        return None
+
+    def _survives(self, real: Sequence[Stretch], seed: int = 0, keep_custom: bool = False) -> bool:
+        indices = {
+            name: np.concatenate([np.arange(part.start, part.stop) for own, part in real if own == name])
+            for name in dict(real)
+        }
+        scrubbed = Scrubbed(self._source, indices, seed, keep_custom)
+        probe = self._reducer.failing(scrubbed.case) if _runs(self._reducer.bench, scrubbed.case) else None
+        if probe is None or probe.failure is None or probe.failure.kind != self.target.kind:
+            return False
+        self.best = scrubbed, probe
+        return True
+
+
+def _few_suffice(stretches: list[Stretch], survives: Callable[[Sequence[Stretch]], bool]) -> bool:
+    """Drop whole arrays, then halve what is left of each. The last call that `survives` has the fewest numbers.
+
+    Each stretch that stays holds a number that is needed, so the search can end as soon as there are too many.
+    """
+    kept = stretches
+
+    def keep_only(fewer: list[Stretch]) -> list[Stretch] | None:
+        nonlocal kept
+        if not survives(fewer):
+            return None
+        kept = fewer
+        return fewer
+
+    delta_debug(kept, keep_only)
+    while len(kept) <= MOST_REAL_NUMBERS:
+        name, longest = stretch = max(kept, key=lambda stretch: len(stretch[1]))
+        if len(longest) == 1:
+            delta_debug(kept, keep_only)
+            return True
+        rest = [other for other in kept if other != stretch]
+        halves = [(name, longest[: len(longest) // 2]), (name, longest[len(longest) // 2 :])]
+        if not any(keep_only([*rest, half]) for half in halves):
+            kept = [*rest, *halves]
+    return False
+
+
 def _runs(bench: Bench, case: Case) -> bool:
     try:
         bench.record(case)
     except CannotRun:
         return False
     return True
-
-
-class _Scrubber:
-    """Rewrites every field of a case that can hold a name, a comment or a value. Values named in `real` stay."""
-
-    def __init__(self, case: Case, real: Collection[str], seed: int) -> None:
-        self.names: dict[tuple[str, str], str] = {}
-        self.operators: dict[str, str] = {}
-        self.replaceable: list[str] = []
-        self.structural: set[str] = set()
-        self.real = ["the operators, their attributes and the shapes"]
-        self._keep = real
-        self._random = np.random.default_rng([_SALT, seed])
-        model = to_model(case.graph.without_metadata())
-        self._functions = {(function.domain, function.name) for function in model.functions}
-        every = [
-            node for nodes in (model.graph.node, *(f.node for f in model.functions)) for node in nested_nodes(nodes)
-        ]
-        self._settings = {
-            name for node in every for slot, name in enumerate(node.input) if is_setting(node.op_type, slot)
-        }
-        self._scrub(model)
-        model.producer_name = "bisect-trt"
-        feeds = {(new := self._name("t", name)): self._values(new, array, False) for name, array in case.feeds.items()}
-        profile = {self._name("t", name): bounds for name, bounds in case.profile.items()}
-        self.case = Case(Graph.of_model(model), feeds, profile)
-
-    def _name(self, prefix: str, old: str) -> str:
-        return old and self.names.setdefault((prefix, old), f"{prefix}{len(self.names)}")
-
-    def _values(self, name: str, array: np.ndarray, weight: bool) -> np.ndarray:
-        self.replaceable.append(name)
-        original = next((old for (_, old), new in self.names.items() if new == name), None)
-        if original in self._settings or (weight and array.dtype.kind in "ib" and array.ndim < 2 and array.size <= 8):
-            self.structural.add(name)
-        if name not in self._keep:
-            return synthetic_like(array, self._random)
-        content = f" = {array.tolist()}" if array.size <= 8 else ""
-        self.real.append(f"{name} ({array.dtype.name}, {shape_text(array.shape)}){content}")
-        return array
-
-    def _scrub(self, message: Any, owner: str = "") -> None:
-        """`owner` is the tensor that a Constant's value becomes."""
-        for field, _ in message.ListFields():
-            if field.name in _DROPPED_FIELDS:
-                message.ClearField(field.name)
-        message.DiscardUnknownFields()
-        if isinstance(message, onnx.TensorProto):
-            name = owner or self._name("t", message.name or f"#{len(self.names)}")
-            array = self._values(name, numpy_helper.to_array(message), True)
-            message.CopyFrom(numpy_helper.from_array(array, name))
-            return
-        if isinstance(message, onnx.NodeProto):
-            self._scrub_node(message)
-            owner = message.output[0] if message.output and message.op_type.startswith("Constant") else ""
-        else:
-            self._rename(message)
-        for field, value in message.ListFields():
-            if field.message_type is not None:
-                for child in [value] if hasattr(value, "ListFields") else value:
-                    self._scrub(child, owner if isinstance(child, onnx.AttributeProto | onnx.TensorProto) else "")
-
-    def _rename(self, message: Any) -> None:
-        if isinstance(message, onnx.ValueInfoProto):
-            message.name = self._name("t", message.name)
-        elif isinstance(message, onnx.GraphProto):
-            message.name = "graph"
-        elif isinstance(message, onnx.TensorShapeProto.Dimension) and message.dim_param:
-            message.dim_param = self._name("d", message.dim_param)
-        elif isinstance(message, onnx.OperatorSetIdProto):
-            message.domain = self._domain(message.domain)
-        elif isinstance(message, onnx.AttributeProto) and message.ref_attr_name:
-            message.ref_attr_name = self._name("a", message.ref_attr_name)
-        elif isinstance(message, onnx.FunctionProto):
-            message.name, message.domain = self._name("f", message.name), self._domain(message.domain)
-            message.overload = self._name("o", message.overload)
-            for prefix, names in (("t", message.input), ("t", message.output), ("a", message.attribute)):
-                names[:] = [self._name(prefix, name) for name in names]
-            for attribute in message.attribute_proto:
-                attribute.name = self._name("a", attribute.name)
-                self._scrub_attribute(attribute, message.name, True)
-
-    def _domain(self, domain: str) -> str:
-        if domain in _STANDARD_DOMAINS or (_CUSTOM in self._keep and all(domain != own for own, _ in self._functions)):
-            return domain
-        self.operators[domain] = self._name("domain", domain)
-        return self.operators[domain]
-
-    def _scrub_node(self, node: onnx.NodeProto) -> None:
-        node.name = self._name("n", node.name)
-        for names in (node.input, node.output):
-            names[:] = [self._name("t", name) for name in names]
-        calls = (node.domain, node.op_type) in self._functions
-        custom = not calls and not (onnx.defs.has(node.op_type, node.domain) or node.domain == "com.microsoft")
-        if custom and _CUSTOM not in self.replaceable:
-            self.replaceable.append(_CUSTOM)
-        if custom and _CUSTOM in self._keep:
-            self.real.append(f"the type, domain and attributes of the custom operator {node.op_type!r}")
-        elif custom or calls:
-            self.operators[node.op_type] = self._name("f", node.op_type)
-            node.op_type, node.overload = self.operators[node.op_type], self._name("o", node.overload)
-            if custom:
-                del node.attribute[:]
-            for attribute in node.attribute:
-                attribute.name = self._name("a", attribute.name)
-        elif (
-            node.op_type == "Constant"
-            and node.attribute[0].name.startswith("value_")
-            and not node.attribute[0].ref_attr_name
-        ):
-            array = np.array(onnx.helper.get_attribute_value(node.attribute[0]))
-            array = array.astype({"f": np.float32, "S": object}.get(array.dtype.kind, array.dtype))
-            node.attribute[0].CopyFrom(onnx.helper.make_attribute("value", numpy_helper.from_array(array)))
-        node.domain = self._domain(node.domain)
-        for attribute in () if custom else node.attribute:
-            self._scrub_attribute(attribute, node.name or node.output[0], calls or node.domain == "ai.onnx.ml")
-
-    def _scrub_attribute(self, attribute: onnx.AttributeProto, owner: str, any_may_be_data: bool) -> None:
-        """Weights and labels that are held in attributes, as ai.onnx.ml holds all of them."""
-        name = f"the attribute {attribute.name!r} of {owner}"
-        for field, dtype in _LISTS.items():
-            items = getattr(attribute, field)
-            data = attribute.name not in _FLOAT_SETTINGS if field == "floats" else _DATA.search(attribute.name)
-            if not items or (field == "ints" and not (data or any_may_be_data or len(items) > 8)):
-                continue
-            if not data:
-                self.structural.add(name)
-            values = self._values(name, np.array(items, dtype), False).tolist()
-            if name not in self._keep:
-                # Labels and keys have to differ from each other.
-                labels = {"ints": range(len(items)), "strings": [b"text%d" % index for index in range(len(items))]}
-                items[:] = labels.get(field, values)
-        if any_may_be_data and attribute.f:
-            attribute.f = float(self._values(name, np.array(attribute.f, np.float32), False))
-        if any_may_be_data and (attribute.s or attribute.name == "default_int64"):
-            self.real.append(name)

@@ -39,6 +39,8 @@ GITHUB_ZIP_LIMIT = 25 * 10**6
 _LOG_TAIL_LINES = 30
 _FEWEST_TRIES = 3
 _TIMING_CACHE = "timing.cache"
+# TensorRT logs the name of each operator that a library registers.
+_PLUGIN_LINE = re.compile(r"^\[\w\] (?:.*Register\w+ .*creator|Plugin creator already registered).*\n?", re.M | re.I)
 # Such names are safe as keys in an npz, which is a zip, and in the arguments of trtexec and Polygraphy.
 _PLAIN_NAME = re.compile(r"(?!.*\.\.)[\w/][\w./:-]{0,200}", re.ASCII)
 
@@ -133,33 +135,49 @@ class Bundle:
         repro = dataclasses.replace(self._repro, tries=max(self._repro.tries, evidence.shared.tries))
         write_script(repro, folder)
         log = self._cleaned(evidence.script.log if evidence.script else repro.probe.result.log)
-        # The zip tells of the repro's own error. The untouched model's can hold any of its names.
-        public = self._finding(dataclasses.replace(evidence.shared, message=""))
+        # No words about the real fault go into an anonymous zip: they could hold any name.
+        if evidence.anonymous:
+            public = self._finding(evidence.anonymous.fault, evidence.anonymous.clause, [])
+        else:
+            # The zip tells of the repro's own error, and not of the untouched model's.
+            public = self._finding(dataclasses.replace(evidence.fault, message=""), evidence.clause, evidence.notes)
         public.summary, public.message = self._cleaned(public.summary), self._cleaned(public.message)
+        public.notes = list(map(self._cleaned, public.notes))
         public.retries = [{key: self._cleaned(text) for key, text in item.items()} for item in evidence.retries]
         commands = polygraphy_command(repro, folder), trtexec_command(repro, folder)
         (folder / "build.log").write_text(printable(log, keep_lines=True), encoding="utf-8")
-        text = bug_report(public, repro, self._graph, environment, commands, log)
+        text = bug_report(public, len(evidence.fault.also), repro, self._graph, environment, commands, log)
         (folder / "report.md").write_text(text, encoding="utf-8")
-        finding, size = self._finding(evidence.fault), _zip(folder).stat().st_size
-        if size > GITHUB_ZIP_LIMIT:
+        finding, archive = self._finding(evidence.fault, evidence.clause, evidence.notes), _zip(folder)
+        withheld = evidence.anonymous and evidence.anonymous.withheld
+        if withheld:
+            finding.notes.append(
+                f"{withheld}, so there is no anonymised zip. Try data and weights that you may share, "
+                "or run again without --anonymize."
+            )
+        # A group of nodes that was not narrowed to a cause is no bug report.
+        if withheld or finding.cause is None:
+            archive.unlink()
+            finding.zip = None
+        elif (size := archive.stat().st_size) > GITHUB_ZIP_LIMIT:
             finding.notes.append(f"The zip is {size_text(size)}, over GitHub's limit of 25 MB. Share a link to it.")
         return finding
 
-    def _finding(self, fault: Fault) -> Finding:
+    def _finding(self, fault: Fault, clause: str | None, remarks: Sequence[str]) -> Finding:
         evidence, failure, title = self._evidence, fault.failure, self._repro.runtime.title
         script, real = evidence.script, evidence.anonymous.real if evidence.anonymous else None
-        notes = [*fault_notes(fault, title), *evidence.notes]
-        if script and not script.reproduced:
+        notes = [*fault_notes(fault, title), *remarks]
+        withheld = evidence.anonymous and evidence.anonymous.withheld
+        if script and not script.reproduced and not withheld:
             notes.append(f"The zip's repro.py did not show the fault. It said: {printable(script.verdict)}")
-        if real is not None:
+        if real is not None and not withheld:
             notes.append(f"Names and values were replaced. What remains of the model: {'; '.join(real)}.")
         log = fault.probe.result.log if failure.gave_no_output else ""
         return Finding(
             kind=fault.kind,
             cause=fault.cause.ref() if fault.cause else None,
             symptom=next((node.ref() for node in (fault.symptom, fault.cause) if node), None),
-            summary=fault_summary(fault, title, evidence.clause),
+            summary=fault_summary(fault, title, clause),
             repro=f"{self._folder.name}/repro.onnx",
             verified=bool(script and script.reproduced),
             minimal=fault.minimal,
@@ -182,7 +200,7 @@ class Bundle:
     def _cleaned(self, text: str) -> str:
         text = text.replace(str((self._folder / "repro.onnx").resolve()), "repro.onnx")
         places = (self._folder.parent.resolve(), Path.cwd(), Path.home(), sys.prefix, *self._private)
-        return without_paths(text, map(str, places)) if self._evidence.anonymous else text
+        return without_paths(_PLUGIN_LINE.sub("", text), map(str, places)) if self._evidence.anonymous else text
 
 
 def _unsafe_names(case: Case) -> dict[str, str]:

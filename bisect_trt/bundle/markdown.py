@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from ..compare.detail import describe
 from ..config.spellings import our_flags
-from ..core.results import Finding
+from ..core.results import Finding, NodeRef
 from ..core.text import counted, printable, shape_text
 from ..model.graph import Graph
 from ..model.save import to_model
@@ -18,7 +18,9 @@ from ..model.values import widen
 from .commands import Repro
 
 _MOST_TEXT_LINES = 80
-_MOST_LOG_LINES = 40
+_MOST_LOG_LINES = 8
+# An error in the log of TensorRT or of ONNX Runtime.
+_ERROR = re.compile(r"\[[EF][]:]")
 _MOST_TITLE_OPERATORS = 4
 _FAILURES = {
     "mismatch": "gives wrong values",
@@ -44,7 +46,13 @@ _LABELS = {
 
 
 def bug_report(
-    finding: Finding, repro: Repro, graph: Graph, environment: Mapping[str, str], commands: Sequence[str], log: str
+    finding: Finding,
+    more_places: int,
+    repro: Repro,
+    graph: Graph,
+    environment: Mapping[str, str],
+    commands: Sequence[str],
+    log: str,
 ) -> str:
     """`finding` is as the bundle may tell it, and `graph` is the repro as it was written."""
     facts = {label: environment.get(key, "none found") for key, label in _LABELS.items()}
@@ -57,8 +65,9 @@ def bug_report(
         f"# {escaped(_title(finding, environment))}",
         "## Description",
         escaped(finding.summary),
+        _origin(finding.cause),
         *map(escaped, finding.notes),
-        f"The model has the same fault in {counted(len(finding.also), 'more place')}." if finding.also else "",
+        f"The model has the same fault in {counted(more_places, 'more place')}." if more_places else "",
         "`repro.py` was run from this zip, and showed the fault."
         if finding.verified
         else "**The repro has not been confirmed from these files.**",
@@ -80,8 +89,7 @@ def bug_report(
         if repro.runtime.is_tensorrt
         else "To try the same graph on TensorRT:",
         fenced(commands[1], "sh"),
-        "The end of `build.log`:" if log.strip() else "",
-        fenced("\n".join(log.splitlines()[-_MOST_LOG_LINES:])) if log.strip() else "",
+        _log_excerpt(finding, log),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -94,6 +102,22 @@ def _title(finding: Finding, environment: Mapping[str, str]) -> str:
     what = _FAILURES[finding.kind] if finding.blame == "backend" else f"{finding.blame}s in fp16"
     gpu = f" on {environment['gpu']}" if "gpu" in environment else ""
     return f"{subject} {what} with {environment['backend']}{gpu}"
+
+
+def _origin(cause: NodeRef | None) -> str:
+    facts = {"module": cause.module, "source line": cause.source} if cause else {}
+    return " ".join(f"The node's {label} in PyTorch: {escaped(text)}." for label, text in facts.items() if text)
+
+
+def _log_excerpt(finding: Finding, log: str) -> str:
+    """The last lines before a crash or a hang. Otherwise, the errors that the report does not have yet."""
+    lines = log.splitlines()
+    if finding.kind in ("crash", "timeout"):
+        shown = lines[-_MOST_LOG_LINES:]
+    else:
+        errors = dict.fromkeys(line for line in lines if _ERROR.search(line))
+        shown = [line for line in errors if line.partition("] ")[2] not in finding.message][:_MOST_LOG_LINES]
+    return "From `build.log`:\n\n" + fenced("\n".join(shown)) if any(shown) else ""
 
 
 def escaped(text: str) -> str:
