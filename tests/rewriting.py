@@ -64,6 +64,13 @@ def single(op_type, feeds, weights=None, slots=None, outputs=1, opset=18, **attr
     return model, feeds
 
 
+def spoiled(random, array):
+    """A copy with an inf in one place and a NaN in another."""
+    array = array.copy()
+    array.flat[random.integers(array.size, size=2)] = np.inf, np.nan
+    return array
+
+
 def operators(model):
     return {node.op_type for node in nested_nodes(model.graph.node)}
 

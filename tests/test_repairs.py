@@ -111,15 +111,21 @@ def test_a_model_with_random_nodes_is_repaired_and_stays_random(repair):
     assert kept & {"RandomNormalLike", "Resize"} == {"RandomNormalLike"}
 
 
-def test_a_rewrite_that_needs_the_given_shapes_says_so(repair):
+def test_an_antialiased_resize_is_repaired_for_every_size(repair):
     model = parse(
         'g (float[1, 1, H, W] x) => (float[?, ?, ?, ?] y) { y = Resize<antialias = 1, mode = "linear">(x, , s) }',
         opset=18,
         s=np.float32([1, 1, 0.5, 0.5]),
     )
-    feeds = {"x": normal(1, 1, 8, 8)}
+    report, unseen = repair(model, {"x": normal(1, 1, 8, 8)}), {"x": normal(1, 1, 13, 30)}
+    got, wanted = (outputs(path, unseen) for path in (report.directory / "workaround.onnx", model.SerializeToString()))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_a_rewrite_that_needs_the_given_shapes_says_so(repair):
+    model, feeds = parse("g (float[1, T, 1] x) => (float[1, T, 2] y) { y = DFT(x) }"), {"x": normal(1, 10, 1)}
     assert "holds only for the shapes of your samples" in repair(model, feeds).workaround.changes[0]
-    assert repair(model, feeds, min_shapes="x:1x1x4x4").workaround.checked is None
+    assert repair(model, feeds, min_shapes="x:1x4x1").workaround.checked is None
 
 
 def test_a_model_that_magnifies_a_rewrites_rounding_says_how_far(repair):

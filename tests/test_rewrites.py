@@ -11,7 +11,7 @@ import pytest
 from graphs import normal, parse
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
-from rewriting import operators, results, seeds, single
+from rewriting import operators, results, seeds, single, spoiled
 
 from bisect_trt.model.save import to_model
 from bisect_trt.remedies.insert_barriers import negate_twice, pool_with_itself
@@ -19,14 +19,11 @@ from bisect_trt.remedies.quantization.quantize_in_float import quantize_in_float
 from bisect_trt.remedies.quantization.quantize_symmetrically import quantize_symmetrically
 from bisect_trt.remedies.remove_no_ops import remove_no_ops
 from bisect_trt.remedies.replacements.grid_sample_by_gather import grid_sample_by_gather
-from bisect_trt.remedies.replacements.guard_loop import guard_loop
+from bisect_trt.remedies.replacements.integers import mod_by_division
 from bisect_trt.remedies.replacements.lift_conv_to_2d import lift_conv_to_2d
-from bisect_trt.remedies.replacements.mod_by_division import mod_by_division
+from bisect_trt.remedies.replacements.loops import guard_loop
 from bisect_trt.remedies.replacements.pad_non_zero import pad_non_zero
 from bisect_trt.remedies.replacements.recurrence_as_loop import recurrence_as_loop
-from bisect_trt.remedies.replacements.resize_by_coordinates import resize_by_coordinates
-from bisect_trt.remedies.replacements.resize_by_gather import resize_by_gather
-from bisect_trt.remedies.replacements.resize_half_pixel import resize_half_pixel
 from bisect_trt.remedies.replacements.scatter_in_loop import scatter_in_loop
 from bisect_trt.remedies.replacements.slice_by_gather import slice_by_gather
 from bisect_trt.remedies.replacements.sort_nms_rows import sort_nms_rows
@@ -57,74 +54,6 @@ def test_explicit_padding(equal, random):
     }
 
 
-@seeds(60)
-def test_resize_by_gather(equal, random):
-    mode, x = random.pick("nearest", "linear", "cubic"), random.floats(2, 3, *random.sizes(2, 4, 12))
-    transforms = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_crop_and_resize"
-    attributes = {"mode": mode, "coordinate_transformation_mode": (transform := random.pick(*transforms.split()))}
-    if mode == "nearest":
-        attributes["nearest_mode"] = random.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
-    else:
-        attributes |= {"antialias": random.pick(0, 1), "exclude_outside": int(mode == "cubic") * random.pick(0, 1)}
-    weights = {"roi": np.float32([0, 0, 0.1, 0.2, 1, 1, 0.8, 0.9])} if "crop" in transform else {}
-    slots = ["x", "roi" * bool(weights)]
-    if random.pick(True, False):
-        weights["scales"], slots = np.float32([1, 1, *random.uniform(0.5, 2.5, 2)]), [*slots, "scales"]
-    else:
-        weights["sizes"], slots = np.int64([2, 3, *random.sizes(2, 2, 20)]), [*slots, "", "sizes"]
-    case = single("Resize", {"x": x}, weights, slots, opset=19, **attributes)
-    assert "Resize" not in operators(equal(resize_by_gather, *case, atol=1e-5))
-
-
-@seeds(40)
-def test_resize_by_coordinates_at_sizes_that_it_has_not_seen(equal, random):
-    mode = random.pick("nearest", "linear")
-    transform = random.pick("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-    rounding = random.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
-    attributes = f'mode = "{mode}", coordinate_transformation_mode = "{transform}", nearest_mode = "{rounding}"'
-    operands = random.pick("scales", "none, sizes")
-    model = parse(
-        f"g (float[N, 2, H, W] x, float[N, 2, P, Q] like) => (float[?, ?, ?, ?] y)"
-        f"{{ sizes = Shape(like) y = Resize<{attributes}>(x, , {operands}) }}",
-        scales=np.float32([1, 1, random.pick(0.25, 0.5, 1, 1.5), random.pick(0.5, 2, 3, 300)]),
-        none=np.zeros(0, np.float32),
-    )
-    samples = [
-        {
-            "x": random.floats(batch, 2, *random.sizes(2, 4, 12)),
-            "like": random.floats(batch, 2, *random.sizes(2, 1, 20)),
-        }
-        for batch in (1, 2, 3)
-    ]
-    assert "Resize" not in operators(equal(resize_by_coordinates, model, *samples, atol=1e-5))
-
-
-@seeds(6)
-def test_upsample_by_gather(equal, random):
-    x, scales = random.floats(1, 2, *random.sizes(2, 2)), np.float32([1, 1, *random.uniform(1, 3, 2)])
-    op_type, opset = random.pick(("Upsample", 9), ("Resize", 10))
-    case = single(op_type, {"x": x}, {"s": scales}, opset=opset, mode=random.pick("nearest", "linear"))
-    equal(resize_by_gather, *case, atol=1e-5)
-
-
-def test_only_an_axis_of_fixed_size_is_gathered(equal, rewritten):
-    model = parse(
-        'g (float[N, 1, H, 4] x) => (float[?, ?, ?, ?] y) { y = Resize<mode = "linear">(x, , s) }',
-        s=np.float32([1, 1, 2, 2]),
-    )
-    first = {"x": normal(1, 1, 3, 4)}
-    equal(resize_by_gather, model, first, {"x": normal(5, 1, 3, 4)}, atol=1e-6)
-    assert rewritten(resize_by_gather, model, first, {"x": normal(1, 1, 6, 4)}) is None
-
-
-@seeds(20)
-def test_resize_half_pixel(equal, random):
-    empty, x = np.zeros(0, np.float32), random.floats(1, 2, *random.sizes(2, 2, 12))
-    weights = {"roi": empty, "scales": empty, "sizes": np.int64([1, 2, *random.sizes(2, 13, 30)])}
-    attributes = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
-    equal(resize_half_pixel, *single("Resize", {"x": x}, weights, opset=11, **attributes))
-
-
 @seeds(30)
 def test_grid_sample(equal, random):
     rank = random.pick(2, 3)
@@ -132,6 +61,8 @@ def test_grid_sample(equal, random):
     attributes = {"padding_mode": random.pick("zeros", "border", "reflection"), "align_corners": random.pick(0, 1)}
     case = single("GridSample", feeds, opset=20, mode=(mode := random.pick("linear", "nearest")), **attributes)
     assert "GridSample" not in operators(equal(grid_sample_by_gather, *case, atol=1e-5))
+    if attributes["padding_mode"] == "zeros":
+        equal(grid_sample_by_gather, case[0], {**feeds, "x": spoiled(random, feeds["x"])}, atol=1e-5, builds=False)
     if mode == "linear":
         assert "linear" not in onnx.printer.to_text(equal(omit_defaults, *case))
 

@@ -2,11 +2,18 @@
 
 import itertools
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..builder import Builder, node_rewrite
+
+
+class _Tap(NamedTuple):
+    place: gs.Variable
+    weight: gs.Variable
+    inside: gs.Variable
 
 
 @node_rewrite("GridSample", "Replaced {} with a Gather of each corner, and their weighted sum.")
@@ -21,16 +28,19 @@ def grid_sample_by_gather(node: gs.Node, b: Builder) -> gs.Variable | None:
     flat = b.Reshape(x, [0, 0, -1])
     terms = []
     for corner in itertools.product(*axes):
-        index = corner[0][0]
+        index = corner[0].place
         for axis in range(1, rank):
-            index = b.Add(b.Mul(index, b.size(x, axis + 2)), corner[axis][0])
+            index = b.Add(b.Mul(index, b.size(x, axis + 2)), corner[axis].place)
         index = b.Expand(index, b.Concat(b.size(x, [0, 1]), [1], axis=0))
-        weight = reduce(b.Mul, [weight for _, weight in corner])
-        terms.append(b.Mul(b.GatherElements(flat, index, axis=2), b.cast(weight, x.dtype)))
+        pixels, weight = b.GatherElements(flat, index, axis=2), reduce(b.Mul, [tap.weight for tap in corner])
+        if node.attrs.get("padding_mode", "zeros") == "zeros":
+            # A weight of 0 would turn an inf on the border into NaN outside it.
+            pixels = b.Where(reduce(b.And, [tap.inside for tap in corner]), pixels, 0)
+        terms.append(b.Mul(pixels, b.cast(weight, x.dtype)))
     return b.Reshape(reduce(b.Add, terms), b.Concat(b.size(x, [0, 1]), b.size(grid, list(range(1, rank + 1))), axis=0))
 
 
-def _taps(node: gs.Node, b: Builder, point: gs.Variable, size: gs.Variable) -> list[tuple[gs.Variable, gs.Variable]]:
+def _taps(node: gs.Node, b: Builder, point: gs.Variable, size: gs.Variable) -> list[_Tap]:
     """The pixels that each point reads along one axis, with their weights."""
     padding, size = node.attrs.get("padding_mode", "zeros"), b.cast(size, np.float32)
     if padding == "reflection":
@@ -47,10 +57,6 @@ def _taps(node: gs.Node, b: Builder, point: gs.Variable, size: gs.Variable) -> l
     for pixel in pixels:
         inside = b.Min(b.Max(pixel, 0), last)
         weight = b.Sub(1, b.Abs(b.Sub(point, pixel))) if len(pixels) > 1 else b.constant(1, np.float32)
-        weight = (
-            b.Where(b.Equal(b.cast(inside, np.int64), b.cast(pixel, np.int64)), weight, 0)
-            if padding == "zeros"
-            else weight
-        )
-        taps.append((b.cast(inside, np.int64), weight))
+        place = b.cast(inside, np.int64)
+        taps.append(_Tap(place, weight, b.Equal(place, b.cast(pixel, np.int64))))
     return taps

@@ -51,6 +51,11 @@ def _repeats_are_harmless(old: Graph, new: Graph, sources: list[Node], scatters:
         mask = tensors.sample(name)
         half = np.random.default_rng(0).random(mask.shape) < 0.5
         given[name] = (half & (mask != 0) if np.count_nonzero(mask) > mask.size / 2 else half).astype(mask.dtype)
+        # With fewer than two picked, or all of them, a sum or a mean may still look harmless.
+        if not 1 < np.count_nonzero(given[name]) < mask.size:
+            given[name] = (np.arange(mask.size) != 0).reshape(mask.shape).astype(mask.dtype)
+        if mask.size < 3:
+            return False
     names = [node.outputs[0] for node in scatters]
     before, after = (tensors.evaluate(graph, names, given) for graph in (old, new))
     pairs = zip(before or [], after or [], strict=False)
