@@ -9,6 +9,7 @@ import contextlib
 import copy
 import io
 import os
+import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -31,6 +32,8 @@ _MOST_SESSIONS = 192
 _THREADED_ELEMENTS = 2**15
 # "shaped" is the CPU again, with the inputs' shapes stated: a few operators that expand to functions need them.
 _FALLBACKS = {"cuda": ("cuda", "cpu", "shaped", "onnx"), "cpu": ("cpu", "shaped", "onnx"), "onnx": ("onnx",)}
+# A kernel that says this lacks a form of its operator, and finds no fault with the inputs.
+_LACKS_FORM = re.compile(r"not[ _](?:implemented|supported)|unsupported|(?:only|does not) support", re.IGNORECASE)
 
 Run = Callable[[dict[str, Any]], Sequence[Any]]
 
@@ -97,14 +100,14 @@ class Kernels:
         _refuse_traps(node, inputs)
         current_node.enter(node.op_type, node.name)
         try:
-            return self._run(node, graph, inputs)
+            return self._run(node, graph, _unpacked(node, inputs))
         finally:
             current_node.leave()
 
     def _run(self, node: Node, graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
         present = _present(inputs)
         threaded = any(value.is_tensor and value.data.size > _THREADED_ELEMENTS for _, value in present)
-        types = tuple((value.dtype, type(value.data)) for _, value in present)
+        types = tuple((name, value.dtype, type(value.data)) for name, value in present)
         key = node.signature, graph.opsets.get(node.domain), types, threaded
         feeds = {name: _carried(value) for name, value in present}
         rejection = None
@@ -123,7 +126,8 @@ class Kernels:
             except MemoryError:
                 raise
             except Exception as error:
-                rejection = rejection or (error if device in ("cpu", "shaped") else None)
+                if device in ("cpu", "shaped") and not _LACKS_FORM.search(str(error)):
+                    rejection = rejection or error
                 continue
             if device == "onnx":
                 self.borrowed.add(node.op_type)
@@ -175,6 +179,20 @@ class Kernels:
         session = self._ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
         session.disable_fallback()
         return session
+
+
+def _unpacked(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+    """MultiHeadAttention's query, key and value as three inputs. Only the CUDA kernel takes them packed together."""
+    if (node.domain, node.op_type) != ("com.microsoft", "MultiHeadAttention"):
+        return inputs
+    operands = []
+    for value in filter(None, inputs[:3]):
+        if value.data.ndim == 5:
+            items = np.moveaxis(value.data, 3, 0)
+            operands += [value._replace(data=item.reshape(*item.shape[:2], -1).copy()) for item in items]
+        else:
+            operands.append(value)
+    return [*operands, *inputs[3:]] if len(operands) == 3 else inputs
 
 
 def _is_invalid(node: Node, graph: Graph, inputs: Sequence[Value | None]) -> bool:

@@ -1,5 +1,7 @@
 """ONNX Runtime's own fused operators, written as standard ones."""
 
-from ..rewrite import Rewrite
+from .unfuse import is_fused, unfuse
 
-REWRITES: tuple[Rewrite, ...] = ()
+REWRITES = (unfuse,)
+
+__all__ = ["REWRITES", "is_fused"]
