@@ -25,7 +25,9 @@ def fused(op_type, slots, samples, weights, outputs=("y",), opset=17, **attribut
         sizes = zip(*(feeds[name].shape for feeds in samples), strict=True)
         inputs.append(tensor_info(name, array.dtype, [size[0] if len(set(size)) == 1 else None for size in sizes]))
     tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()]
-    graph = helper.make_graph([node], "g", inputs, [onnx.ValueInfoProto(name=name) for name in outputs if name], tensors)
+    graph = helper.make_graph(
+        [node], "g", inputs, [onnx.ValueInfoProto(name=name) for name in outputs if name], tensors
+    )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
     for info, array in zip(model.graph.output, results(model, samples[0]), strict=True):
@@ -141,7 +143,9 @@ def test_attention(unfused, random):
     attributes |= {"qkv_hidden_sizes": widths} if widths[2] != widths[0] else {}
     weights = {"w": random.floats(5, sum(widths)), "bias": random.floats(sum(widths))}
     outputs = ["y", "present"][: 1 + cached]
-    unfused("Attention", "x w bias mask past added", samples, weights, 1e-4, outputs=outputs, num_heads=heads, **attributes)
+    unfused(
+        "Attention", "x w bias mask past added", samples, weights, 1e-4, outputs=outputs, num_heads=heads, **attributes
+    )
 
 
 @seeds(30)
@@ -209,7 +213,9 @@ def test_group_query_attention(unfused, random):
         q, k, v = (random.floats(batch, new, count * size) for count in (heads, shared, shared))
         feeds = {"q": np.concatenate([q, k, v], 2)} if packed else {"q": q, "k": k, "v": v}
         feeds |= {name: random.floats(batch, shared, room or past, size) for name in ("past_k", "past_v")}
-        feeds["last"] = (past + new - 1 - np.arange(batch)).astype(np.int32)
+        # ONNX Runtime's own kernels differ on the window of a padded token.
+        padded = past or "local_window_size" not in attributes
+        feeds["last"] = (past + new - 1 - np.arange(batch) * bool(padded)).astype(np.int32)
         feeds["total"] = np.array(past + new, np.int32)
         feeds |= {"added": random.floats(batch, 1, new, past + new)} if "added" in extras else {}
         feeds |= {"places": np.tile(past + 2 + np.arange(new), (batch, 1))} if "places" in extras else {}

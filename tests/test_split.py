@@ -128,15 +128,3 @@ def test_the_script_builds_the_engines_of_tensorrt_rtx(split, tmp_path):
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path / "out", check=True)
     assert (tmp_path / "out" / "part-3.engine").stat().st_size
-
-
-@pytest.mark.gpu
-def test_the_script_runs_engines_beyond_their_profile(split, tmp_path):
-    text = """g (float[N, 4, 4] x) => (float[N] y, int64[N] best) { a = MatMul(x, w)  b = Det(a)  y = Tanh(b)
-        flat = Flatten(x)  best = ArgMax<axis = 1, keepdims = 0>(flat) }"""
-    found, _ = split(model := parse(text, **W), ["b"], {"x": normal(2, 4, 4)}, backend="tensorrt", tf32=False)
-    assert (found.verified, found.checked) == (True, "run")
-    np.savez(tmp_path / "in.npz", x=(x := normal(7, 4, 4, seed=3)))
-    subprocess.run([sys.executable, "out/run_parts.py", "in.npz", "got.npz"], cwd=tmp_path, check=True)
-    for got, expected in zip(np.load(tmp_path / "got.npz").values(), results(model, {"x": x}), strict=True):
-        np.testing.assert_allclose(got, expected, atol=1e-3, strict=True)

@@ -55,7 +55,8 @@ def group_query_attention(
     if past_key:
         k, v = _cached(b, [past_key, past_value], [k, v], starts, total)
 
-    shared = [_repeated(b, x, kv_num_heads, num_heads // kv_num_heads) for x in (k, v)]
+    owners = np.arange(num_heads) * kv_num_heads // num_heads
+    shared = [x if num_heads == kv_num_heads else b.Gather(x, owners, axis=1) for x in (k, v)]
     scores = scaled_product(b, q, shared[0], scale, head_size)
     if softcap:
         scores = b.Mul(b.Tanh(b.Div(scores, softcap)), softcap)
@@ -85,15 +86,11 @@ def _cached(b: Builder, pasts: list[Tensor], news: list[Tensor], starts: Tensor,
     return results
 
 
-def _repeated(b: Builder, x: Tensor, heads: int, times: int) -> Tensor:
-    return x if times == 1 else b.Gather(x, np.repeat(np.arange(heads), times), axis=1)
-
-
 def _is_seen(b: Builder, keys: Tensor, places: Tensor, ends: Tensor, causal: int, window: int) -> Tensor:
-    limits = b.Add(places, 1) if causal else b.Add(b.Mul(places, 0), ends)
-    limits = b.Unsqueeze(b.Where(b.Less(limits, ends), limits, ends), axes=[1, 3])
-    seen = b.Less(keys, limits)
-    return b.And(seen, b.Not(b.Less(keys, b.Sub(limits, window)))) if window > 0 else seen
+    seen = b.Less(keys, b.Unsqueeze(ends, axes=[1, 3]))
+    behind = b.Sub(b.Unsqueeze(places, axes=[1, 3]), keys)
+    seen = b.And(seen, b.Greater(behind, -1)) if causal else seen
+    return b.And(seen, b.Less(behind, window)) if window > 0 else seen
 
 
 def _softmax(b: Builder, scores: Tensor, head_sink: Optional, smooth: bool) -> Tensor:

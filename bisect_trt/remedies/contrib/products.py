@@ -41,7 +41,7 @@ def fused_gemm(
     return _activated(b, b.Gemm(x, weights, bias, **attrs), activation, parameters)
 
 
-def _activated(b: Builder, x: Tensor, activation: str, parameters: dict[str, float]) -> Tensor | None:
+def _activated(b: Builder, x: Tensor, activation: str, parameters: dict[str, Any]) -> Tensor | None:
     if activation == "HardSwish":
         return b.Mul(x, b.HardSigmoid(x, alpha=1 / 6, beta=0.5))
     if activation in _ACTIVATIONS:
@@ -118,7 +118,9 @@ def matmul_n_bits(
     elif zero.dtype == np.uint8:
         zero = _unpacked(zero.reshape(N, -1), bits)
     blocks = np.arange(K) // block_size if blocks is None else blocks[:K]
-    weights = _dequantized(_unpacked(data.reshape(N, -1), bits)[:, :K], scale.reshape(N, -1), zero.reshape(N, -1), blocks, 1)
+    weights = _dequantized(
+        _unpacked(data.reshape(N, -1), bits)[:, :K], scale.reshape(N, -1), zero.reshape(N, -1), blocks, 1
+    )
     return plus(b, b.MatMul(x, b.constant(np.ascontiguousarray(weights.T), x.dtype)), bias)
 
 

@@ -1,13 +1,13 @@
 """Small steps that several fused operators share."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import onnx_graphsurgeon as gs
 
 from ..builder import Builder
 
-Tensor = gs.Variable
+Tensor: TypeAlias = gs.Variable
 # An input that a node may leave out.
 Optional = Any
 

@@ -41,7 +41,10 @@ _SWITCHED_OFF = (0, "NONE")
 
 def is_fused(node: Node) -> bool:
     """Whether the node is one of ONNX Runtime's own. One of them sits in the standard domain, by an old mistake."""
-    return node.domain.startswith("com.microsoft") or (node.domain, node.op_type) == ("", "SimplifiedLayerNormalization")
+    return node.domain.startswith("com.microsoft") or (node.domain, node.op_type) == (
+        "",
+        "SimplifiedLayerNormalization",
+    )
 
 
 def _describe(before: Graph, after: Graph) -> str:
@@ -62,7 +65,9 @@ def _written(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
     while inputs[-1] is None:
         inputs.pop()
     signature = inspect.signature(write)
-    attrs = {key: value for key, value in node.attrs.items() if key in signature.parameters or value not in _SWITCHED_OFF}
+    attrs = {
+        key: value for key, value in node.attrs.items() if key in signature.parameters or value not in _SWITCHED_OFF
+    }
     try:
         signature.bind(b, *inputs, **attrs)
     except TypeError:
