@@ -14,12 +14,13 @@ from .core.results import Report
 from .core.signals import stop_handler
 from .core.text import quoted
 from .report.folder import claim_folder, release_folder
-from .run.options import BISECT_ONLY, Options, PathLike, check_options, with_pasted
+from .run.options import Command, Options, PathLike, check_command, check_options, with_pasted
 from .run.supervisor import scratch_folder, supervise
-from .run.task import Command, InterruptibleClock, Task
+from .run.task import InterruptibleClock, Task
 
 if TYPE_CHECKING:
     from .data import Source
+    from .run.task import Tensors
 
 
 def bisect(
@@ -57,6 +58,22 @@ def precision(
     return bisect_with(supervise, model, inputs, output, options, progress, "precision")
 
 
+def diff(
+    good: PathLike,
+    other: PathLike,
+    inputs: Source | Sequence[Source] | None = None,
+    output: PathLike | None = None,
+    options: Options | None = None,
+    progress: Callable[[str, int], None] | None = None,
+) -> Report:
+    """Find the first node at which the model `other` parts from `good`, an earlier version of it.
+
+    Rounding in 16 bits and quantisation are no fault, unless they miss `options.accuracy`. Then the findings are the
+    costliest places. This needs no GPU or TensorRT. The other arguments and the errors are those of `bisect`.
+    """
+    return bisect_with(supervise, other, inputs, output, options, progress, "diff", good)
+
+
 def bisect_with(
     execute: Callable[[Task, Progress], Report],
     model: PathLike | None,
@@ -65,15 +82,17 @@ def bisect_with(
     options: Options | None = None,
     progress: Progress | None = None,
     command: Command = "bisect",
+    good: PathLike | list[Tensors] | None = None,
 ) -> Report:
     """`execute` is `supervise`, or `run.execute` to stay in this process."""
     clock = InterruptibleClock()
     model, inputs, options = with_pasted(model, inputs, options or Options())
+    check_command(options, command)
     check_options(options)
-    _check_command(options, command)
     for path in (model, output or Path.cwd(), options.engine, *options.plugins):
         _require_utf8(path)
     sources = _plain_sources(inputs)
+    truth = None if good is None else good if isinstance(good, list) else Path(good)
     options = dataclasses.replace(
         options,
         observed=_plain_sources(options.observed) or None,
@@ -84,19 +103,10 @@ def bisect_with(
         try:
             with scratch_folder() as scratch:
                 _require_utf8(scratch)
-                task = Task(Path(model), sources, options, directory, made, scratch, clock, command)
+                task = Task(Path(model), sources, options, directory, made, scratch, clock, command, truth)
                 return execute(task, progress or (lambda phase, builds: None))
         finally:
             release_folder(directory, made)
-
-
-def _check_command(options: Options, command: Command) -> None:
-    """Refuse the options that only the other command has."""
-    foreign = BISECT_ONLY if command == "precision" else ("float_model",)
-    for name in foreign:
-        if getattr(options, name) not in (None, False, (), []):
-            other = "bisect-trt MODEL" if command == "precision" else "bisect-trt precision MODEL"
-            raise InputError(f"--{name.replace('_', '-')} belongs to `{other}`. Run that, or drop the flag.")
 
 
 def _require_utf8(path: PathLike | None) -> None:

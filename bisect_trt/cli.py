@@ -23,14 +23,14 @@ from .core.text import printable
 from .core.version import VERSION
 from .report.folder import DEFAULT_NAME, load_report, report_json
 from .report.terminal import make_console, print_report, progress_line
-from .run.options import BISECT_ONLY, Options
+from .run.options import Command, Options, foreign_options
 from .run.supervisor import supervise
-from .run.task import Command
 
 _DESCRIPTION = """Find the first node that TensorRT gets wrong in an ONNX model, say why,
 and write a small verified repro."""
 _EPILOG = """other commands:
   bisect-trt precision MODEL   repair what fp16, bf16 or INT8 loses
+  bisect-trt diff GOOD OTHER   find where two versions of a model part
   bisect-trt view DIR          browse a saved report
   bisect-trt doctor            check the installation
 
@@ -41,6 +41,17 @@ _PRECISION = """Hold a model in fp16, bf16 or INT8 to an accuracy budget, and wr
 with the fewest nodes in higher precision. Needs no GPU, but proves the result on one."""
 _PRECISION_EPILOG = """exit status: 0 the model meets the budget, 1 it does not, 2 bad usage or input,
 3 that cannot be told"""
+
+_DIFF = """Find the first node at which a converted, simplified or quantised ONNX model parts from
+the good one. Lost precision is a fault only if it misses --accuracy. Needs no GPU."""
+_DIFF_EPILOG = """exit status: 0 the two agree, 1 they part, 2 bad usage or input,
+3 nothing could be concluded"""
+
+_TEXTS = {
+    "bisect": ("bisect-trt", "MODEL", _DESCRIPTION, _EPILOG),
+    "precision": ("bisect-trt precision", "MODEL", _PRECISION, _PRECISION_EPILOG),
+    "diff": ("bisect-trt diff", "GOOD OTHER", _DIFF, _DIFF_EPILOG),
+}
 
 
 class _Output:
@@ -91,7 +102,12 @@ _supervised = partial(bisect_with, supervise)
 
 def main(arguments: Sequence[str], search: Callable[..., Report] = _supervised) -> int:
     words = list(arguments)
-    commands = {"view": _view, "doctor": _doctor, "precision": lambda rest: _bisect(rest, search, "precision")}
+    commands: dict[str, Callable[[list[str]], int]] = {
+        "view": _view,
+        "doctor": _doctor,
+        "precision": partial(_bisect, search=search, command="precision"),
+        "diff": partial(_bisect, search=search, command="diff"),
+    }
     try:
         with machine_errors():
             return commands[words[0]](words[1:]) if words and words[0] in commands else _bisect(words, search)
@@ -128,7 +144,7 @@ def _bisect(words: list[str], search: Callable[..., Report], command: Command = 
         print(printable(read_command(options.from_command).describe()), file=sys.stderr)
     try:
         with progress_line(make_console(stderr=True)) as progress:
-            report = search(given.model, given.input, given.output, options, progress, command)
+            report = search(given.model, given.input, given.output, options, progress, command, given.good)
     except SetupError as error:
         if given.json and error.report:
             print(report_json(error.report))
@@ -165,17 +181,22 @@ def _doctor(words: list[str]) -> int:
 
 
 def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
-    precision = command == "precision"
+    precision, (name, files, description, epilog) = command == "precision", _TEXTS[command]
     parser = argparse.ArgumentParser(
-        "bisect-trt precision" if precision else "bisect-trt",
-        usage="%(prog)s MODEL [--input DATA]... [-o DIR] [options]",
-        description=_PRECISION if precision else _DESCRIPTION,
-        epilog=_PRECISION_EPILOG if precision else _EPILOG,
+        name,
+        usage=f"%(prog)s {files} [--input DATA]... [-o DIR] [options]",
+        description=description,
+        epilog=epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", nargs="?", help="the .onnx file")
+    parser.set_defaults(good=None)
+    if command == "diff":
+        add("good", metavar="GOOD", help="the .onnx file that is right")
+        add("model", metavar="OTHER", help="the .onnx file to hold to it")
+    else:
+        add("model", metavar="MODEL", nargs="?", help="the .onnx file")
     add(
         "--input",
         metavar="DATA",
@@ -188,10 +209,10 @@ def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
     add("--junit", metavar="FILE", help="also write JUnit XML, with a case for each sample and finding")
     add(
         "--accuracy",
-        metavar="METRIC=VALUE",
+        metavar="[OUTPUT:]METRIC=VALUE",
         action="append",
         default=[],
-        help="a budget, such as l2=1e-2, cosine=0.999, psnr=40 or top1=0.99" + " (default: l2=1e-2)" * precision,
+        help="a budget, such as l2=1e-2, logits:top1=0.99, kl=1e-3 or boxes=0.95" + " (default: l2=1e-2)" * precision,
     )
     add("--metric", metavar="FILE.py:FUNCTION", action="append", default=[], help="your own score, for --accuracy")
     add("--carry", metavar="OUTPUT=INPUT", action="append", default=[], help="feed an output back at each step")
@@ -250,8 +271,9 @@ def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
     add("--observed", metavar="DATA", action="append", help="the outputs of your own program")
     add("--expected", metavar="DATA", action="append", help="the outputs of the training framework")
     add("--engine", metavar="FILE", help="your prebuilt engine; it is executable code, so only give one you trust")
-    # The other command's flags are still parsed, so that the refusal can say where they belong.
+    # The other commands' flags are still parsed, so that the refusal can say where they belong.
+    hidden = {*foreign_options(command), *["workaround"] * precision}
     for action in parser._actions:
-        if action.dest in ((*BISECT_ONLY, "workaround") if precision else ("float_model",)):
+        if action.dest in hidden:
             action.help = argparse.SUPPRESS
     return parser

@@ -9,10 +9,10 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ..backends import BACKENDS, backend_named
-from ..config.build import BuildConfig, parsed
+from ..config.build import FLAGS, BuildConfig, parsed
 from ..config.command import Pasted, read_command
 from ..config.values import one_of
 from ..core.errors import InputError
@@ -22,7 +22,19 @@ if TYPE_CHECKING:
     from ..data import Source
 
 PathLike = str | os.PathLike[str]
-BISECT_ONLY = ("sweep", "atol", "rtol", "anonymize", "retry_with", "observed", "expected", "engine")
+Command = Literal["bisect", "precision", "diff"]
+
+_BISECT_ONLY = ("sweep", "atol", "rtol", "anonymize", "retry_with", "observed", "expected", "engine")
+_OF_DIFF = (
+    "data_loader_script",
+    "junit",
+    "accuracy",
+    "metric",
+    "reference",
+    "opt_shapes",
+    "time_limit",
+    "memory_budget",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +95,21 @@ def saves_timings(options: Options) -> bool:
     return options.timing_cache not in (None, pasted_line(options).options.get("timing_cache"))
 
 
+def foreign_options(command: Command) -> list[str]:
+    """The fields of `Options` that only other commands have."""
+    if command == "diff":
+        return [field.name for field in dataclasses.fields(Options) if field.name not in _OF_DIFF]
+    return list(_BISECT_ONLY) if command == "precision" else ["float_model"]
+
+
+def check_command(options: Options, command: Command) -> None:
+    for name in foreign_options(command):
+        if getattr(options, name) not in (getattr(Options, name), []):
+            flag = FLAGS[name].ours if name in FLAGS else f"--{name.replace('_', '-')}"
+            owner = "bisect-trt precision" if name in foreign_options("bisect") else "bisect-trt"
+            raise InputError(f"{flag} belongs to `{owner} MODEL`. Run that, or drop the flag.")
+
+
 def check_options(options: Options) -> None:
     if options.backend:
         one_of(*BACKENDS)(options.backend, "--backend")
@@ -106,6 +133,14 @@ def check_options(options: Options) -> None:
             raise InputError(f"--timing-cache cannot write {quoted(str(cache))}. Give a file in a writable folder.")
     if options.engine and not backend_named(options.backend).is_tensorrt:
         raise InputError("--engine runs a TensorRT engine. Use it with --backend tensorrt or tensorrt-rtx.")
+    if options.steps is not None and options.steps < 1:
+        raise InputError(f"--steps cannot be {options.steps}. Give 1 or more.")
+    if options.steps and not options.carry:
+        raise InputError(
+            "--steps needs --carry, which says what to feed back, as in --carry 'present.*=past_key_values.*'."
+        )
+    if options.carry and (options.observed or options.expected or options.engine or options.sweep):
+        raise InputError("--carry cannot be used with --observed, --expected, --engine or --sweep. Drop one of them.")
     if options.build_only and (options.engine or options.observed or options.sweep):
         raise InputError(
             "--engine, --observed and --sweep need a run, which --build-only leaves out. Drop one of them."

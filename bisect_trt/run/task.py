@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from ..core.clock import Clock
-from .options import Options
+from .options import Command, Options
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from ..data import Source
 
-Command = Literal["bisect", "precision"]
+    Tensors = dict[str, np.ndarray]
 
 
 class InterruptibleClock(Clock):
@@ -36,3 +38,5 @@ class Task:
     scratch: Path
     clock: InterruptibleClock
     command: Command = "bisect"
+    # What a diff holds the model to: another model, or what a PyTorch module computed from each sample.
+    good: Path | list[Tensors] | None = None
