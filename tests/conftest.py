@@ -21,6 +21,8 @@ from bisect_trt.backends.pool import Pool
 from bisect_trt.cli import main
 from bisect_trt.run.commands import execute
 
+pytest_plugins = ["rewriting"]
+
 OLD_RUNTIME = "onnxruntime==1.23.2"
 
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.

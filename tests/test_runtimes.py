@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import ml_dtypes
@@ -16,8 +17,10 @@ from bisect_trt import InputError
 from bisect_trt.backends import repro
 from bisect_trt.backends.child.machine import expose_cuda_runtime
 from bisect_trt.backends.child.ort_runner import OrtRunner
+from bisect_trt.backends.child.ort_setup import run_session
 from bisect_trt.backends.child.process import crash_name
-from bisect_trt.backends.child.wire import Failed
+from bisect_trt.backends.child.refusal import Failed
+from bisect_trt.backends.child.wire import Job
 from bisect_trt.backends.onnxruntime import OrtCpu, OrtTensorRT
 from bisect_trt.backends.result import Result
 from bisect_trt.backends.tensorrt import TensorRT, TensorRTRTX
@@ -56,7 +59,7 @@ def test_tensorrt_10_can_be_strongly_typed():
 
 
 def test_a_repro_keeps_its_typing_on_another_version():
-    assert TRT11.script_config(BuildConfig(), {})["network_flags"] == {"STRONGLY_TYPED": True}
+    assert TRT11.worker_config(BuildConfig(), {})["network_flags"] == {"STRONGLY_TYPED": True}
     first = Mock(runtime=TRT11, config=BuildConfig(fp16=True))
     assert _same_build(first, Mock(runtime=TRT10), HALF) == BuildConfig(strongly_typed=True)
     assert _same_build(first, Mock(runtime=TRT8), Graph.of_model(chain(1))) == BuildConfig()
@@ -159,6 +162,13 @@ def test_a_model_with_external_data_builds_from_a_path_that_is_not_ascii(run, rt
     assert run(folder / "mod\u00e8le.onnx", backend="tensorrt-rtx", build_only=True).verdict == "agree"
 
 
+def test_an_output_that_onnx_runtime_leaves_unwritten_is_named():
+    session = Mock(get_outputs=lambda: [SimpleNamespace(name="y", type="tensor(float)")], get_inputs=list)
+    session.run.return_value = [None]
+    with pytest.raises(Failed, match="no value for the output 'y'"):
+        run_session(onnxruntime, session, {})
+
+
 def test_crashes_on_windows_have_names():
     names = [crash_name(status) for status in (0xC0000005, 0xC0000409, 0xE06D7363, -11, 139, 1)]
     assert names == [
@@ -221,11 +231,7 @@ def provider(monkeypatch, tmp_path):
         config = OrtTensorRT("1.23").worker_config(BuildConfig(), profile or {})
         runner = OrtRunner(OrtTensorRT.provider, [], has_gpu=True)
         runner.timing_folder = str(tmp_path)
-        with runner.prepare(
-            {"model": "", "config": config, "results": "", "run": run, "keep": False, "inspect": False, "cached": True},
-            {},
-            Mock(),
-        ):
+        with runner.prepare(Job("", config, run=run, cached=True), [{}], Mock()):
             return runner, opened.call_args.args[2][0][1]
 
     return call
@@ -243,7 +249,7 @@ def test_build_only_sees_a_fallback_and_an_engine_that_was_put_off(provider):
         provider({"TRTKernel": "Tensorrt", "Det": "CPU"}, run=False)
     with pytest.raises(Failed) as failure:
         provider({}, run=False, run_error=RuntimeError("TensorRT EP failed to create engine from network."))
-    assert failure.value.reply["status"] == "build_error"
+    assert failure.value.status == "build_error"
 
 
 def test_a_profile_that_the_provider_cannot_take_is_left_to_the_data(provider):

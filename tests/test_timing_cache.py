@@ -6,19 +6,17 @@ that it reads or merges, though both work. test_gpu_builds.py has the real thing
 
 import json
 import random
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 
+from bisect_trt.backends.child.refusal import Failed
 from bisect_trt.backends.child.timing_cache import SharedTimingCache
-from bisect_trt.backends.child.trt_runner import TrtRunner, _make_logger
-from bisect_trt.backends.child.wire import Failed
+from bisect_trt.backends.child.trt_log import make_logger
+from bisect_trt.backends.child.trt_setup import EngineBuilder
 from bisect_trt.backends.tensorrt import TensorRT
 from bisect_trt.config.build import BuildConfig
-from bisect_trt.config.disabled import disabled
 
 
 def content(*layers, gpu="H100"):
@@ -42,7 +40,7 @@ class Process:
     """A worker, its builder and that builder's configs."""
 
     def __init__(self, path, writable=True, answers_empty=False):
-        self.logger = _make_logger(SimpleNamespace(ILogger=type("ILogger", (), {"ERROR": 1, "WARNING": 2})))
+        self.logger = make_logger(SimpleNamespace(ILogger=type("ILogger", (), {"ERROR": 1, "WARNING": 2})))
         self.answers_empty = answers_empty
         self.timings = SharedTimingCache(str(path), writable, self, self.logger)
 
@@ -61,9 +59,9 @@ class Process:
 
     def start(self):
         """Returns the layers that need no timing."""
-        file = Path(self.timings.file())
+        timings = self.timings.read()
         with self.logger.set_aside():
-            self.cache = self.create_timing_cache(file.read_bytes())
+            self.cache = self.create_timing_cache(timings)
         assert self.set_timing_cache(self.cache, False)
         return set(self.cache.layers)
 
@@ -79,8 +77,7 @@ class Process:
 
 
 @pytest.fixture
-def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def path(tmp_path):
     return tmp_path / "timing.cache"
 
 
@@ -119,11 +116,11 @@ def test_a_build_that_times_nothing_and_ends_first_does_not_keep_the_others_timi
 
 
 def test_what_tensorrt_logs_of_the_cache_is_no_part_of_a_failed_build(path, capsys):
-    process, runner = Process(path), MagicMock(_resolved=lambda value: value)
-    runner.logger = process.logger
-    runner.polygraphy.CreateConfig.return_value = lambda *_: process.create_timing_cache(content("conv"))
-    config = TensorRT("8.6.0").worker_config(BuildConfig(), {}) | disabled(BuildConfig())
-    assert TrtRunner._config(runner, {"config": config, "unfused": False}, MagicMock(), str(path)).layers == {"conv"}
+    process, trt = Process(path), MagicMock()
+    trt.Builder().create_builder_config().create_timing_cache = process.create_timing_cache
+    config = TensorRT("8.6.0").worker_config(BuildConfig(), {})
+    settings = EngineBuilder(trt, process.logger).configure(MagicMock(), config, content("conv"))
+    assert settings.set_timing_cache.call_args.args[0].layers == {"conv"}
     process.logger.log(1, "No implementation")
     assert (process.logger.errors, capsys.readouterr().err) == (["No implementation"], "[E] No implementation\n")
 

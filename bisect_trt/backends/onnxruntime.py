@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..config.build import BuildConfig
+from ..config.build import FLAGS, BuildConfig
 from ..config.flag import Flag
 from ..config.spellings import provider_options
 from .runtime import BOUNDS, Bounds, Runtime
@@ -32,8 +32,6 @@ class OnnxRuntime(Runtime):
         level = config.opt_level if config.opt_level in (0, 1, 2) and not self.has_builder else None
         return {"provider": (self.provider, self._options(config, profile)), "graph_level": level}
 
-    script_config = worker_config
-
     def polygraphy_line(self, config: BuildConfig, profile: Bounds, plugins: Sequence[str]) -> list[str]:
         words = [f"{name}={value}" for name, value in self._variables(config, profile).items()]
         words += ["polygraphy", "run", "repro.onnx", "--onnxrt", "--providers", *self.polygraphy_providers]
@@ -45,7 +43,7 @@ class OnnxRuntime(Runtime):
         return {"NVIDIA_TF32_OVERRIDE": 0} if self.uses_tf32 and not config.tf32 else {}
 
     def _options(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
-        return provider_options(config, self.provider)
+        return provider_options(self.supported(config), self.provider)
 
 
 class OrtCpu(OnnxRuntime):
@@ -72,6 +70,19 @@ class OrtTensorRT(OnnxRuntime):
     polygraphy_providers = ("tensorrt", "cuda")
     install_hint = f"Install it with `{_GPU_BUILD} 'tensorrt<11'`."
     has_builder = builds_on_first_run = True
+
+    @property
+    def _can_type_strongly(self) -> bool:
+        """From 1.18 on, the provider links TensorRT 10."""
+        return tuple(map(int, self.version.split(".")[:2])) >= (1, 18)
+
+    def has(self, flag: Flag, value: object = True) -> bool:
+        return self._can_type_strongly if flag is FLAGS["strongly_typed"] else super().has(flag, value)
+
+    def picks_types(self, config: BuildConfig) -> bool:
+        """Where it can, the provider builds strongly typed unless it is allowed a narrow type."""
+        narrow = config.fp16 or config.bf16 or config.int8
+        return super().picks_types(config) and (narrow or not self._can_type_strongly)
 
     @classmethod
     def environment(cls, config: BuildConfig) -> dict[str, str]:

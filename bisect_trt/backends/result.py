@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .child.wire import RAW_TYPES, read_tensor
+from .child.wire import RAW_TYPES, Index, Layer, read_tensor
 
 NO_OUTPUT = ("parse_error", "build_error", "run_error", "crash", "timeout")
 
@@ -19,7 +19,7 @@ NO_OUTPUT = ("parse_error", "build_error", "run_error", "crash", "timeout")
 class TensorFile(Mapping[str, np.ndarray]):
     """A worker's outputs, read from disk one at a time. The file goes when this object does."""
 
-    def __init__(self, index: dict[str, Any]) -> None:
+    def __init__(self, index: Index) -> None:
         self._index = index
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -46,7 +46,8 @@ class Result:
 
     `variants` has each distinct result of a few runs, with its count. After a failure to parse or build, `shapes`
     has the shapes that the backend inferred, and `node` the position in the file of the node that it rejected.
-    `layers` are the engine inspector's. The `latency` of a timed TensorRT engine leaves out the copies.
+    `layers` are the engine inspector's, and `network` the parser's. The `latency` of a timed TensorRT engine leaves out
+    the copies. `changed_at` is the number of the first run that gave another result than those before it.
     `shape_inputs` are the positions of the inputs that TensorRT took for shape tensors. `providers` has the name,
     operator and execution provider of each node that ONNX Runtime ran. A run with a `message` proves no agreement.
     """
@@ -64,6 +65,8 @@ class Result:
     latency: float | None = None
     engine_bytes: int | None = None
     layers: list[Any] = field(default_factory=list)
+    network: list[Layer] = field(default_factory=list)
+    changed_at: int | None = None
     shape_inputs: list[int] = field(default_factory=list)
     providers: list[tuple[str, str, str]] = field(default_factory=list)
 

@@ -24,6 +24,7 @@ class Runtime(abc.ABC):
     `has_builder` is for backends on which TensorRT's builder makes an engine, and `is_tensorrt` for those that are
     TensorRT itself, which take engine files and trtexec's flags. `members` lists the names in its API,
     `tactic_sources` says which are on by default, and `dynamic_plugins` numbers the libraries that export creators.
+    `build_routes` is the JSON in which the builder lists the knobs that a build route can set.
     """
 
     name: ClassVar[str]
@@ -42,6 +43,7 @@ class Runtime(abc.ABC):
     narrows_int64: bool = False
     tactic_sources: dict[str, bool] = field(default_factory=dict)
     dynamic_plugins: Sequence[int] = ()
+    build_routes: str = ""
     machine: dict[str, str] = field(default_factory=dict)
     packages: dict[str, str] = field(default_factory=dict)
 
@@ -60,11 +62,7 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def worker_config(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
-        """The config as the worker's runner takes it."""
-
-    @abc.abstractmethod
-    def script_config(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
-        """The config as repro.py takes it."""
+        """The config as the worker and repro.py take it."""
 
     @abc.abstractmethod
     def polygraphy_line(self, config: BuildConfig, profile: Bounds, plugins: Sequence[str]) -> list[str]:
@@ -105,7 +103,7 @@ class Runtime(abc.ABC):
         # No engine changes for want of a cache, or of a tactic source that its version has dropped.
         needed = [flag for flag in lacking if flag not in ("--timing-cache", "--tactic-sources")]
         if needed and self.has_builder:
-            how = "" if self.picks_types(config) or not self.weakly_typed else " with --strongly-typed"
+            how = " with --strongly-typed" if config.strongly_typed and self.weakly_typed else ""
             raise InputError(
                 f"{self.label} cannot build with {', '.join(needed)}{how}. Drop that, or use another backend."
             )

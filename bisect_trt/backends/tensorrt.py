@@ -8,7 +8,7 @@ from typing import Any
 
 from ..config.build import BuildConfig
 from ..config.flag import Flag
-from ..config.spellings import builder_member, builder_settings, create_config_keywords, polygraphy_flags, trtexec_flags
+from ..config.spellings import builder_member, builder_settings, polygraphy_flags, trtexec_flags
 from .runtime import BOUNDS, Bounds, Runtime
 
 # The classes of TensorRT's API that the table of flags refers to, and their sections in repro.json.
@@ -24,7 +24,7 @@ _SECTIONS = {
 
 class TensorRT(Runtime):
     name, title, module = "tensorrt", "TensorRT", "tensorrt"
-    install_hint = "Install it with `pip install tensorrt polygraphy`."
+    install_hint = "Install it with `pip install tensorrt polygraphy nvidia-cuda-runtime`."
     is_tensorrt = True
 
     @classmethod
@@ -45,9 +45,6 @@ class TensorRT(Runtime):
         return dataclasses.replace(config, tactic_sources=known or None)
 
     def worker_config(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
-        return {"create_config": create_config_keywords(self.supported(config)), **self.script_config(config, profile)}
-
-    def script_config(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
         sections: dict[str, Any] = {section: {} for section in _SECTIONS.values()}
         # Said outright, so that repro.py builds the same on a version whose default is weak typing.
         typed = dataclasses.replace(config, strongly_typed=not self.picks_types(config))
@@ -75,7 +72,7 @@ class TensorRT(Runtime):
 
 class TensorRTRTX(TensorRT):
     name, title, module = "tensorrt-rtx", "TensorRT-RTX", "tensorrt_rtx"
-    install_hint = "Install it with `pip install tensorrt-rtx polygraphy`."
+    install_hint = "Install it with `pip install tensorrt-rtx polygraphy nvidia-cuda-runtime`."
     trtexec = "tensorrt_rtx"
 
     def supported(self, config: BuildConfig) -> BuildConfig:
@@ -97,8 +94,8 @@ class AnyTensorRT(TensorRT):
 
     name = "TensorRT or TensorRT-RTX"
     install_hint = (
-        "Install one with `pip install tensorrt polygraphy` or, on a machine with no GPU or an RTX card, "
-        "`pip install tensorrt-rtx polygraphy`."
+        "Install one with `pip install tensorrt polygraphy nvidia-cuda-runtime` or, on a machine with no GPU or an "
+        "RTX card, `pip install tensorrt-rtx polygraphy nvidia-cuda-runtime`."
     )
 
     @classmethod

@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import json
 import os
 import queue
-import re
 import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..core.clock import Clock
 from ..core.errors import DISK_FULL, InputError, SetupError
 from ..core.text import printable, quoted
 from . import process
 from .child.process import crash_name
-from .child.wire import PREFIX
+from .child.wire import PREFIX, Job, Start, Started
+from .machine_faults import machine_fault, spoils_process
 from .result import NO_OUTPUT, Result, TensorFile
 from .runtime import Runtime
 
 _LAUNCH = Path(__file__).parent / "child" / "launch.py"
 _START_SECONDS = 300
-_MACHINE_FAULTS = re.compile(
-    r"out ?of ?memory|bad_alloc|bad allocation|cudaErrorMemoryAllocation|ALLOC_FAILED|failed to allocate|"
-    r"CUDA Error: 2\b|driver version is insufficient|driver/library version mismatch|no CUDA-capable device|"
-    r"CUDA initialization failure|cannot open shared object|could not load library|unable to load library|"
-    r"no kernel image is available|unsupported SM\b|no space left on device|insufficient workspace|"
-    r"SymbolAddress for \w+ could not be loaded",
-    re.IGNORECASE,
-)
-_GPU_LIMITS = re.compile(r"requires? hardware with \w+ support", re.IGNORECASE)
 
 
 class Worker:
@@ -57,7 +49,7 @@ class Worker:
         self._clock = clock
         self._since = time.monotonic()
         self._timeouts: Mapping[str, float] = {"start": _START_SECONDS}
-        self._started: dict[str, Any] | None = None
+        self._started: Started | None = None
         self._reply: dict[str, Any] | None = None
         self._facts: dict[str, Any] = {}
         self._messages: queue.Queue[tuple[float, dict[str, Any] | None]] = queue.Queue()
@@ -71,21 +63,20 @@ class Worker:
                 f"The interpreter {quoted(python)} cannot be started: {error.strerror}. Give the path of a Python."
             ) from error
         threading.Thread(target=self._read, daemon=True).start()
-        self._send({**kind.worker_start(), "name": kind.name, "plugins": list(plugins)})
+        self._send(Start(kind.name, **kind.worker_start(), plugins=list(plugins)))
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def start_message(self) -> dict[str, Any]:
+    def start_message(self) -> Started:
         """What the worker said on starting, whether or not its runtime loaded."""
         if self._started is None:
             self.wait(lambda: False)
-            self._started, self._reply = self._reply, None
-        assert self._started is not None
+            self._started, self._reply = cast(Started, self._reply), None
         return self._started
 
-    def ready(self) -> dict[str, Any]:
+    def ready(self) -> Started:
         """What the worker said of its runtime, once that has loaded."""
         started = self.start_message()
         if started["status"] == "plugin":
@@ -95,14 +86,14 @@ class Worker:
         if started["status"] == "environment":
             raise SetupError(printable(started["message"]))
         if started["status"] != "ready":
-            last = (self._log_text().strip().splitlines() or [started["message"]])[-1]
+            last = (process.read_log(self._log).strip().splitlines() or [started["message"]])[-1]
             raise SetupError(
                 f"The backend did not start in {quoted(self._python)}: {printable(last)}\n"
                 "That interpreter needs Python 3.10 or later with numpy and the runtime: `pip install numpy`."
             )
         return started
 
-    def submit(self, job: dict[str, Any], timeouts: Mapping[str, float]) -> None:
+    def submit(self, job: Job, timeouts: Mapping[str, float]) -> None:
         self.ready()
         self.stage, self._since, self._timeouts = "queued", time.monotonic(), timeouts
         self._log_start = self._log.stat().st_size
@@ -142,29 +133,18 @@ class Worker:
         if reply["status"] == "timing_cache":
             raise InputError(printable(reply["message"]))
         fell_back = reply.pop("fell_back", False)
-        variants = [(TensorFile(variant["tensors"]), variant["count"]) for variant in reply.pop("variants", [])]
-        result = Result(**reply, stage=self.stage, log=self._log_text(), variants=list(variants))
-        if result.status in NO_OUTPUT:
-            self._blame_machine(result)
-        if result.status in ("run_error", "environment") and not fell_back:
-            self.close()  # A CUDA error is sticky: every later call in that process fails too.
+        found = reply.pop("variants", [])
+        result = Result(**reply, stage=self.stage, log=process.read_log(self._log, self._log_start))
+        result.variants = [(TensorFile(variant["tensors"]), variant["count"]) for variant in found]
+        result.changed_at = found[1]["first"] if len(found) > 1 else None
+        if result.status in NO_OUTPUT and (message := machine_fault(result)):
+            result.status, result.message = "environment", message
+        if spoils_process(result) and not fell_back:
+            self.close()
         return result
 
     def close(self) -> None:
         process.end(self._process)
-
-    def _blame_machine(self, result: Result) -> None:
-        last_words = result.log.strip().splitlines()[-3:] if result.status == "crash" else []
-        for line in (*result.message.splitlines(), *last_words):
-            if _GPU_LIMITS.search(line):
-                advice = "Use a GPU that has this type, or a model and flags that do without it."
-            elif _MACHINE_FAULTS.search(line):
-                advice = "Free memory, raise --workspace, or run `bisect-trt doctor` to check the installation."
-            else:
-                continue
-            result.status = "environment"
-            result.message = f"The machine is at fault, not the model: {line.strip()}\n{advice}"
-            return
 
     def _crash_reply(self) -> dict[str, Any]:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -177,8 +157,8 @@ class Worker:
         how = f"died of {name}" if name else f"exited with status {code}"
         return {"status": "crash", "signal": name, "message": f"The process {how}."}
 
-    def _send(self, message: dict[str, Any]) -> None:
-        process.tell(self._process, json.dumps(message).encode())
+    def _send(self, message: Start | Job) -> None:
+        process.tell(self._process, json.dumps(dataclasses.asdict(message)).encode())
 
     def _read(self) -> None:
         assert self._process.stdout is not None
@@ -187,6 +167,3 @@ class Worker:
                 if line.startswith(PREFIX) and line.endswith(b"\n"):
                     self._messages.put((time.monotonic(), json.loads(line[len(PREFIX) :])))
         self._messages.put((time.monotonic(), None))
-
-    def _log_text(self) -> str:
-        return process.read_log(self._log, self._log_start)

@@ -25,6 +25,7 @@ from ..model.case import Profile
 from ..model.profile import full_profile
 from ..model.spec import TensorSpec
 from ..probe.outcome import Probe
+from ..probe.prober import config_for
 
 _START_SECONDS = 300
 
@@ -40,6 +41,10 @@ class Repro:
     plugins: list[str]
     tries: int
     timeouts: Mapping[str, float]
+
+    @property
+    def built_with(self) -> BuildConfig:
+        return config_for(self.runtime, self.probe.case.graph, self.config)
 
     @property
     def runs(self) -> bool:
@@ -65,8 +70,9 @@ def write_script(repro: Repro, folder: Path) -> None:
         "failure": _recorded(probe),
         "module": runtime.module,
         "environment": runtime.environment(repro.config),
-        **runtime.script_config(repro.config, probe.case.profile and repro.profile),
+        **runtime.worker_config(repro.built_with, probe.case.profile and repro.profile),
         "profile": probe.case.profile,
+        "before": [f"before-{number}.npz" for number, _ in enumerate(probe.case.before, 1)],
         "plugins": repro.plugins,
         "run": repro.runs,
         # Only the outputs that were wrong: rounding in another one is not this failure.
@@ -95,14 +101,14 @@ def _recorded(probe: Probe) -> dict[str, str] | None:
         "timeout": f"no answer during the {failure.stage}",
     }
     # Polygraphy follows a CUDA error with advice of its own.
-    start = "\n".join(failure.message.partition(" To figure out what")[0].splitlines()[:2])
+    start = script.headline(failure.message.partition(" To figure out what")[0])
     return {"kind": failure.kind, "message": messages.get(failure.kind, start)}
 
 
 def polygraphy_command(repro: Repro, folder: Path) -> str:
     """Write the JSON files that Polygraphy reads, and return its command."""
     feeds = repro.probe.case.feeds
-    config = spelt_out(repro.config, repro.probe.case.graph)  # Polygraphy has no wildcards for layers.
+    config = spelt_out(repro.built_with, repro.probe.case.graph)  # Polygraphy has no wildcards for layers.
     profile = repro.profile if repro.runtime.is_tensorrt or repro.probe.case.profile else {}
     words = repro.runtime.polygraphy_line(config, profile, repro.plugins)
     if feeds:

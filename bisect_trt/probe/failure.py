@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from ..backends.child.refusal import RAISED_AT, headline
 from ..backends.result import NO_OUTPUT, Result
 from ..core.results import Kind
 from ..model.graph import Graph, Node, nested_nodes
@@ -61,12 +62,13 @@ class Failure:
             return theirs <= mine
         if self.rejected and other.rejected and self.rejected.op_type != other.rejected.op_type:
             return False
-        return mine == theirs
+        here, there = (RAISED_AT.findall(headline(failure.message)) for failure in (self, other))
+        return mine == theirs and (here == there or not (here and there))
 
 
 def _gist(message: str, names: frozenset[str]) -> frozenset[str]:
-    """The words and source locations of a message's first lines."""
-    text = "\n".join(message.splitlines()[:2])
+    """The words and source locations of a message's headline, but for the place that only some versions add."""
+    text = RAISED_AT.sub("", headline(message))
     for name in sorted(names, key=len, reverse=True):
         text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])", "_", text)
     return frozenset((*_FIXED.findall(text), *_WORD.findall(_VARYING.sub(" ", text))))

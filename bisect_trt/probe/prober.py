@@ -9,12 +9,12 @@ import logging
 import shutil
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from ..backends.child.wire import RAW_TYPES, write_tensors
+from ..backends.child.repeats import LEAST_RUNS, MOST_RUNS
+from ..backends.child.wire import RAW_TYPES, Job, Layer, Started, write_tensors
 from ..backends.pool import Pool
 from ..backends.result import Result, ScriptResult
 from ..backends.runtime import Runtime
@@ -22,6 +22,7 @@ from ..backends.worker import Worker
 from ..config.build import BuildConfig, held_in_fp32
 from ..config.disabled import disabled
 from ..core.text import quoted
+from ..model.build_config import for_graph, with_quantized_flags
 from ..model.graph import Graph
 from ..model.precision import ConversionError, to_half
 from ..model.profile import full_profile
@@ -78,6 +79,7 @@ class Prober:
         self._pool = pool
         self._optional_timeout = timeout or _OPTIONAL_TIMEOUT
         self._whole_size = sys.maxsize
+        self._runs = LEAST_RUNS  # Raised once a result has been seen to change only in a later run.
         self._numbers = itertools.count()
         self._cache: OrderedDict[bytes, Result] = OrderedDict()
         self._kept: dict[str, tuple[object, Path]] = {}
@@ -89,7 +91,7 @@ class Prober:
         self.warnings.update(dict.fromkeys(self.start_message()["warnings"]))
         return runtime
 
-    def start_message(self) -> dict[str, Any]:
+    def start_message(self) -> Started:
         """What the worker found in its interpreter, whether or not the runtime loaded."""
         return self._pool.worker().start_message()
 
@@ -108,6 +110,13 @@ class Prober:
         if not self.runtime.converts(config):
             return graph
         return to_half(graph, config.bf16, held_in_fp32(config, (node.name for node in graph.nodes)))
+
+    def layers_of(self, graph: Graph, config: BuildConfig, nodes: Sequence[str]) -> list[str]:
+        """The names under which a builder that picks types can hold these nodes: theirs, and their further layers'."""
+        if not (nodes and self.runtime.is_tensorrt):
+            return list(nodes)
+        network = self.run(Request(graph, config, [{}], until="parse", inspect=True, cached=True)).network
+        return list(dict.fromkeys([*nodes, *_layers_behind(network, graph, nodes)]))
 
     def run(self, request: Request) -> Result:
         """The result of a request with one sample."""
@@ -150,9 +159,9 @@ class Prober:
     def _in_background(self, request: Request) -> bool:
         return request.keep and not request.slot and self._pool.overlap
 
-    def _count(self, graph: Graph, builds: int) -> None:
+    def _count(self, graph: Graph, builds: int, parsed: bool = True) -> None:
         self.builds += builds
-        self.whole_builds += builds * (len(graph.nodes) >= self._whole_size)
+        self.whole_builds += builds * (parsed and len(graph.nodes) >= self._whole_size)
 
     def _submit(self, request: Request, feeds: Feeds) -> PendingResult:
         pool, graph = self._pool, request.graph
@@ -166,28 +175,13 @@ class Prober:
             return PendingResult(lambda: Result("environment", reason))
         runs = request.until == "run" and self.runtime.can_run
         unrunnable = _unrunnable(graph) if runs else None
-        profile = request.profile and full_profile(graph, request.profile, feeds)
-        job = {
-            "model": str(model),
-            "engine": request.engine and str(request.engine),
-            "config": self.runtime.worker_config(request.config, profile) | disabled(request.config),
-            "profile": request.profile,
-            "feeds": write_tensors(folder / "feeds", {name: (a, a.dtype.name) for name, a in feeds.items()}),
-            "results": f"{folder}-results",
-            "run": runs and unrunnable is None,
-            "saves_timings": self.saves_timings,
-            "parse_only": request.until == "parse",
-            **{
-                name: getattr(request, name)
-                for name in ("runs", "timed", "inspect", "unfused", "cached", "keep", "slot")
-            },
-        }
+        job = self._job(request, feeds, model, folder, run=runs and unrunnable is None)
         worker = pool.worker("background" if self._in_background(request) else "search")
         sooner = {"build": min(self.timeouts["build"], self._optional_timeout)} if request.optional else {}
         worker.submit(job, self.timeouts | sooner)
         started = pool.clock.elapsed
         pool.start_script_early()
-        self._count(graph, request.engine is None)
+        self._count(graph, request.engine is None, parsed=not job.parse_only)
 
         def finish() -> Result:
             result = worker.collect()
@@ -197,6 +191,10 @@ class Prober:
             if unrunnable is not None and result.status == "built":
                 result.status, result.message = "environment", unrunnable
             self._count(graph, -worker.reused)
+            if result.status == "parse_error" and not job.parse_only:
+                self.whole_builds -= len(graph.nodes) >= self._whole_size
+            if (result.changed_at or 0) > LEAST_RUNS:
+                self._runs = max(self._runs, min(2 * (result.changed_at or 0), MOST_RUNS))
             if request.file is not None:
                 self.warnings.update(dict.fromkeys(result.warnings))
             what = f"{len(graph.nodes)} nodes {[node.name for node in graph.nodes[:6]]!a}, {len(graph.outputs)} outputs"
@@ -206,6 +204,34 @@ class Prober:
             return result
 
         return PendingResult(finish, worker)
+
+    def _job(self, request: Request, feeds: Feeds, model: Path, folder: Path, run: bool) -> Job:
+        config = config_for(self.runtime, request.graph, request.config)
+        profile = request.profile and full_profile(request.graph, request.profile, feeds)
+        samples = [
+            write_tensors(folder / f"feeds-{number}", {name: (a, a.dtype.name) for name, a in sample.items()})
+            for number, sample in enumerate((*request.before, feeds))
+        ]
+        least = min(request.runs or self._runs, self._runs)
+        return Job(
+            str(model),
+            self.runtime.worker_config(config, profile) | disabled(config),
+            samples,
+            results=f"{folder}-results",
+            engine=str(request.engine) if request.engine else None,
+            profile=request.profile,
+            parse_only=request.until == "parse",
+            run=run,
+            least_runs=least,
+            most_runs=request.runs or (least if request.cached else MOST_RUNS),
+            timed=request.timed,
+            inspect=request.inspect,
+            unfused=request.unfused,
+            cached=request.cached,
+            saves_timings=self.saves_timings,
+            keep=request.keep,
+            slot=request.slot,
+        )
 
     def _model_file(self, request: Request, folder: Path) -> Path:
         """A worker knows the engine that it has kept by the model's path."""
@@ -224,6 +250,25 @@ class Prober:
             self._kept[request.slot] = key, folder / "model.onnx"
         save_model(built, folder / "model.onnx", _INLINE_LIMIT)
         return folder / "model.onnx"
+
+
+def config_for(runtime: Runtime, graph: Graph, config: BuildConfig) -> BuildConfig:
+    """With just the flags that the graph's Q/DQ nodes need. A provider gets none that would make it weakly typed."""
+    if not runtime.picks_types(config):
+        return config
+    return for_graph(config if runtime.is_tensorrt else with_quantized_flags(config, graph), graph)
+
+
+def _layers_behind(network: Sequence[Layer], graph: Graph, nodes: Sequence[str]) -> Iterator[str]:
+    """The layers between the nodes' outputs and the model's other tensors. Their names follow no rule."""
+    producers = {name: layer for layer in network for name in layer["outputs"]}
+    known, wanted = {*graph.producer, *graph.consumers}, set(nodes)
+    pending = [name for node in graph.nodes if node.name in wanted for name in node.outputs]
+    while pending:
+        if (layer := producers.pop(pending.pop(), None)) is not None:
+            pending += [name for name in layer["inputs"] if name not in known]
+            if layer["has_precision"]:
+                yield layer["name"]
 
 
 def _unrunnable(graph: Graph) -> str | None:

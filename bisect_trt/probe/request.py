@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -24,8 +24,10 @@ class Request:
     """One engine, and the samples to run on it. An input with no bounds in `profile` gets those of each sample.
 
     `file` is given to the backend as it is, in place of a saved `graph`, and `engine` is run in place of a build.
-    `until` is the last step to take. `runs` repeats each sample, to catch results that vary or, if `timed`, to time it.
-    `inspect` asks for the engine's layers, or ONNX Runtime's log of its passes.
+    `until` is the last step to take. The feeds in `before` are run first, once each, in the same context.
+    A sample is run four times, and on a new engine that is not `cached` for about a second, to catch results that
+    vary or, if `timed`, to time it. `runs` sets another limit.
+    `inspect` asks for the engine's layers, the parser's, or ONNX Runtime's log of its passes.
     `unfused` adds to the outputs the inner tensors that TensorRT did not fuse away, as debug tensors.
     A `cached` request may share kernel timings with earlier ones, or get the result of an equal one. That fixes the
     choice of kernels, so it is no proof. `keep` holds on to the engine, for a later `keep` request that can use it.
@@ -40,7 +42,8 @@ class Request:
     file: Path | None = None
     engine: Path | None = None
     until: Step = "run"
-    runs: int = 4
+    before: Sequence[Feeds] = ()
+    runs: int | None = None
     timed: bool = False
     inspect: bool = False
     unfused: bool = False
@@ -51,7 +54,8 @@ class Request:
 
     @classmethod
     def of(cls, case: Case, config: BuildConfig, **others: Any) -> Request:
-        return dataclasses.replace(cls(case.graph, config, [case.feeds], case.profile, case.file), **others)
+        request = cls(case.graph, config, [case.feeds], case.profile, case.file, before=case.before)
+        return dataclasses.replace(request, **others)
 
     def digest(self, feeds: Feeds) -> bytes:
         """Equal for requests that a backend cannot tell apart."""
@@ -62,7 +66,7 @@ class Request:
         messages: list[Any] = [node.proto for node in graph.nodes]
         for message in (*messages, *graph.inputs, *graph.outputs):
             digest.update(message.SerializeToString() + b"\0")
-        for name, array in (*graph.weights.items(), *feeds.items()):
+        for name, array in (item for arrays in (graph.weights, *self.before, feeds) for item in arrays.items()):
             digest.update(repr((name, array.dtype, array.shape)).encode())
             digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
         return digest.digest()

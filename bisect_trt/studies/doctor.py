@@ -24,8 +24,8 @@ from ..reference.walk import Reference
 
 _MODEL = """<ir_version: 8, opset_import: ["" : 17]>
 doctor (float[2, 32] x, float[32, 32] w) => (float[2, 32] y) { product = MatMul(x, w) y = Relu(product) }"""
-# The oldest compute capability that each major version of TensorRT runs on.
-_OLDEST_GPU = {8: 5.0, 10: 7.0, 11: 7.5}
+# The oldest compute capability that TensorRT runs on, from each of these releases on.
+_OLDEST_GPU = {(8, 0): 5.0, (10, 0): 7.0, (10, 5): 7.5}
 
 
 def examine(python: str | None) -> Checkup:
@@ -102,7 +102,8 @@ def conflicts(machine: Mapping[str, str], packages: Mapping[str, str], warnings:
         )
     capability = float(machine.get("compute_capability", "inf"))
     version = next((found for name, found in packages.items() if re.fullmatch(r"tensorrt(-cu\d+)?", name)), None)
-    if version and capability < _OLDEST_GPU.get(int(version.split(".")[0]), 0):
+    release = tuple(map(int, version.split(".")[:2])) if version else ()
+    if any(release >= since and capability < oldest for since, oldest in _OLDEST_GPU.items()):
         yield f"TensorRT {version} does not support the {machine['gpu']}. Use an older TensorRT, or a newer GPU."
     if version and "onnxruntime-gpu" in packages:
         linked = 10 if tuple(map(int, packages["onnxruntime-gpu"].split(".")[:2])) >= (1, 18) else 8

@@ -13,6 +13,9 @@ stall_below  hang on a graph of fewer nodes than this, and note that in the coun
 strict   as the first fault: round every fp16 tensor, as a GPU does and ONNX Runtime on the CPU does not;
          unless_outputs spares a graph with just these outputs
 sizes    [axis, least, most]: the fault needs the first input to have such a size
+from_run the fault shows from this run of a session on; the first takes `first_seconds` longer
+reshaped the fault shows only once a session has run another shape of the first input
+log      what a build prints before it fails
 rate     the share of builds that have it; run_rate is the share of runs
 """
 
@@ -107,7 +110,7 @@ def corrupt(scope, node, fault):
 class FaultySession:
     def __init__(self, path, *arguments, **keywords):
         model = onnx.load(path)
-        self.faults = []
+        self.faults, self.runs, self.shapes = [], 0, set()
         strict = FAULTS and FAULTS[0].get("strict")
         found = [(fault, sites(model, fault)) for fault in FAULTS if "effect" in fault]
         for fault, places in found:
@@ -121,6 +124,7 @@ class FaultySession:
             if effect == "hang" or (len(model.graph.node) < fault.get("stall_below", 0) and chance(1)):
                 time.sleep(600)
             if effect in ("build_error", "oom"):
+                os.write(2, fault.get("log", "").encode() + b"\n")
                 raise RuntimeError(fault.get("message", "CUDA error: out of memory"))
             for scope, node in places if effect != "run_error" else ():
                 if effect == "corrupt":
@@ -135,7 +139,13 @@ class FaultySession:
             self.wrong = ReferenceEvaluator(model)
 
     def run(self, *arguments):
+        self.runs += 1
+        self.shapes |= {np.shape(array) for array in list(arguments[1].values())[:1]}
         for fault in self.faults:
+            if self.runs == 1 and "first_seconds" in fault:
+                time.sleep(fault["first_seconds"])
+            if self.runs < fault.get("from_run", 0) or (fault.get("reshaped") and len(self.shapes) < 2):
+                return self.right.run(*arguments)
             axis, least, most = fault.get("sizes", (None, 0, 0))
             if axis is not None and not least <= next(iter(arguments[1].values())).shape[axis] <= most:
                 return self.right.run(*arguments)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,20 @@ import numpy as np
 import onnxruntime as ort
 
 from . import ort_setup
-from .wire import RAW_TYPES, Failed, Tensor
-
-_RAW = {"bfloat16": ("tensor(bfloat16)", 16), "float8_e4m3fn": ("tensor(float8e4m3fn)", 17)}
+from .refusal import Failed
+from .wire import Job, Reply, Run, Sample, Stage
 
 
 class OrtRunner:
-    def __init__(self, provider: str, plugins: list[str], has_gpu: bool) -> None:
+    def __init__(self, provider: str, plugins: Sequence[str], has_gpu: bool) -> None:
         self.provider = provider
         self.plugins = plugins
         self.on_gpu = provider != "CPUExecutionProvider"
-        self.facts: dict[str, Any] = {}
+        self.facts: Reply = {}
         self.warnings: list[str] = []
         self.timing_folder = ""
         self.last_session: Any = None
-        self.kept: dict[str, tuple[object, Any, dict[str, Any]]] = {}
+        self.kept: dict[str, tuple[object, Any, Reply]] = {}
         if provider not in ort.get_available_providers():
             raise Failed("missing", f"This onnxruntime has no {provider}.")
         if self.on_gpu and not has_gpu:
@@ -48,19 +47,17 @@ class OrtRunner:
         return warnings
 
     @contextlib.contextmanager
-    def prepare(
-        self, job: dict[str, Any], feeds: dict[str, Tensor], stage: Callable[[str], None]
-    ) -> Iterator[Callable[[], dict[str, Tensor]] | None]:
-        key = job["model"], job["config"]
-        kept = self.kept.get(job["slot"]) if job["keep"] else None
+    def prepare(self, job: Job, samples: Sequence[Sample], stage: Stage) -> Iterator[Run | None]:
+        key = job.model, job.config
+        kept = self.kept.get(job.slot) if job.keep else None
         if kept and kept[0] == key:
             stage("reuse")
             _, session, self.facts = kept
-            yield (lambda: _run(session, feeds)) if job["run"] else None
+            yield _after_earlier(session, samples, stage) if job.run else None
             return
         stage("build")
         self.facts = {}
-        self.kept = self.kept if job["keep"] else {}  # Each session holds a copy of the weights.
+        self.kept = self.kept if job.keep else {}  # Each session holds a copy of the weights.
         session = self._session(job)
         if self.provider == ort_setup.TENSORRT:
             # TensorRT unloads its kernel library with the last builder, and takes seconds to load it again.
@@ -71,30 +68,27 @@ class OrtRunner:
                 f"{self.provider} did not load, and ONNX Runtime fell back to {session.get_providers()[0]}. "
                 "Run `bisect-trt doctor` to find the missing library.",
             )
-        yield (lambda: _run(session, feeds)) if job["run"] else None
+        yield _after_earlier(session, samples, stage) if job.run else None
         if self.on_gpu:
-            if not job["run"]:  # Only a run shows where the nodes went, and builds an engine for dynamic shapes.
-                _run(session, feeds)
-            self._note_providers(Path(session.end_profiling()), job["run"])
-        if job["keep"]:
-            self.kept[job["slot"]] = key, session, self.facts
+            if not job.run:  # Only a run shows where the nodes went, and builds an engine for dynamic shapes.
+                ort_setup.run_session(ort, session, samples[-1])
+            self._note_providers(Path(session.end_profiling()), job.run)
+        if job.keep:
+            self.kept[job.slot] = key, session, self.facts
 
-    def _session(self, job: dict[str, Any]) -> Any:
-        config, (_, given) = job["config"], job["config"]["provider"]
-        if job["cached"] and self.provider == ort_setup.TENSORRT:
+    def _session(self, job: Job) -> Any:
+        config, (_, given) = job.config, job.config["provider"]
+        if job.cached and self.provider == ort_setup.TENSORRT:
             self.timing_folder = self.timing_folder or tempfile.mkdtemp()
             cache = {"trt_timing_cache_enable": True, "trt_timing_cache_path": self.timing_folder}
             config = config | {"provider": (self.provider, given | cache)}
         options = ort_setup.session_options(ort, config, self.plugins)
         # The arena keeps its peak for the life of the session, and rounds it up to a power of two.
         options.enable_cpu_mem_arena = False
-        options.log_severity_level = 1 if job["inspect"] else 3
+        options.log_severity_level = 1 if job.inspect else 3
         options.enable_profiling = self.on_gpu
-        options.profile_file_prefix = job["results"]
-        try:
-            return ort_setup.open_session(ort, job["model"], options, config, self.plugins, self.warnings.append)
-        except Exception as error:
-            raise Failed(*ort_setup.refusal(error, "build_error")) from error
+        options.profile_file_prefix = job.results
+        return ort_setup.open_session(ort, job.model, options, config, self.plugins, self.warnings.append)
 
     def _note_providers(self, profile: Path, judged: bool) -> None:
         """Providers leave shape arithmetic to the CPU by design. Anything larger that they leave was not tested."""
@@ -126,31 +120,9 @@ def _is_shape_like(output: dict[str, list[int]]) -> bool:
     return all(len(shape) <= 2 and np.prod(shape) <= 16 for shape in output.values())
 
 
-def _run(session: Any, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
-    outputs = [output for output in session.get_outputs() if output.type.startswith("tensor")]
-    names = [output.name for output in outputs]
-    raw = {spelt: name for name, (spelt, _) in _RAW.items()}
-    try:
-        if not any(item.type in raw for item in (*outputs, *session.get_inputs())):
-            arrays = session.run(names, {name: array for name, (array, _) in feeds.items()})
-            if unwritten := [name for name, array in zip(names, arrays, strict=False) if array is None]:
-                raise RuntimeError(f"The run gave no value for the output {unwritten[0]!r}.")
-            return {name: (array, array.dtype.name) for name, array in zip(names, arrays, strict=False) if names}
-        values = session.run_with_ort_values(names, {name: _ort_value(*tensor) for name, tensor in feeds.items()})
-    except Exception as error:
-        raise Failed(*ort_setup.refusal(error, "run_error")) from error
-    results = {}
-    for output, value in zip(outputs, values, strict=True):
-        if output.type in raw:
-            array = np.empty(value.shape(), RAW_TYPES[raw[output.type]])
-            ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-        else:
-            array = value.numpy()
-        results[output.name] = array, raw.get(output.type, array.dtype.name)
-    return results
-
-
-def _ort_value(array: np.ndarray, type_name: str) -> Any:
-    if type_name in _RAW:
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _RAW[type_name][1])
-    return ort.OrtValue.ortvalue_from_numpy(array)
+def _after_earlier(session: Any, samples: Sequence[Sample], stage: Stage) -> Run:
+    """Run all the samples but the last, and return what runs that one."""
+    for sample in samples[:-1]:
+        stage("run")
+        ort_setup.run_session(ort, session, sample)
+    return partial(ort_setup.run_session, ort, session, samples[-1])

@@ -18,9 +18,10 @@ import numpy as np
 
 from .machine import describe_machine, installed_packages
 from .process import die_with_parent
-from .wire import PREFIX, Failed, Tensor, read_tensor, write_tensors
+from .refusal import Failed
+from .repeats import runs_again
+from .wire import PREFIX, Job, Reply, Run, Stage, Start, Tensor, Variant, read_tensor, refused, write_tensors
 
-_REPEAT_SECONDS = 1.0
 _MOST_VARIANTS = 4
 
 Send = Callable[..., None]
@@ -33,17 +34,17 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    start = json.loads(sys.stdin.readline())
+    start = Start(**json.loads(sys.stdin.readline()))
     machine = describe_machine()
     try:
         module, runner = _load(start, "gpu" in machine)
     except Failed as failure:
-        send(**failure.reply, machine=machine, packages=installed_packages())
+        send(**refused(failure), machine=machine, packages=installed_packages())
         return
     found = {"module": module, "runtime": runner.describe(), "warnings": runner.take_warnings()}
     send(status="ready", machine=machine, packages=installed_packages(), **found)
     for line in sys.stdin:
-        send(**_answer(runner, json.loads(line), send))
+        send(**_answer(runner, Job(**json.loads(line)), send))
 
 
 def _take_standard_output() -> Send:
@@ -58,32 +59,39 @@ def _take_standard_output() -> Send:
     return send
 
 
-def _load(start: dict[str, Any], has_gpu: bool) -> tuple[str, Any]:
+def _load(start: Start, has_gpu: bool) -> tuple[str, Any]:
     """The first of the runtime's modules that is installed, and a runner for it."""
-    module = next(filter(importlib.util.find_spec, start["modules"]), start["modules"][0])
+    module = next(filter(importlib.util.find_spec, start.modules), start.modules[0])
     try:
         if module == "onnxruntime":
             from .ort_runner import OrtRunner
 
-            return module, OrtRunner(start["provider"], start["plugins"], has_gpu)
+            return module, OrtRunner(start.provider, start.plugins, has_gpu)
         from .trt_runner import TrtRunner
 
-        return module, TrtRunner(module, start["classes"], start["plugins"], has_gpu)
+        return module, TrtRunner(module, start.classes, start.plugins, has_gpu)
     except (ImportError, OSError) as error:
-        raise Failed("missing", f"{start['name']} cannot be imported ({error}).") from error
+        raise Failed("missing", f"{start.name} cannot be imported ({error}).") from error
 
 
-def _answer(runner: Any, job: dict[str, Any], send: Send) -> dict[str, Any]:
+def _answer(runner: Any, job: Job, send: Send) -> Reply:
+    stages = []
+
+    def enter(stage: str, **facts: Any) -> None:
+        stages.append(stage)
+        send(stage=stage, **facts)
+
+    reply: Reply = {"status": "built"}
     try:
-        feeds = {name: read_tensor(job["feeds"], name) for name in job["feeds"]["entries"]}
-        with runner.prepare(job, feeds, lambda stage, **facts: send(stage=stage, **facts)) as run:
-            reply: dict[str, Any] = {"status": "built"}
+        samples = [{name: read_tensor(index, name) for name in index["entries"]} for index in job.samples]
+        with runner.prepare(job, samples, enter) as run:
             if run is not None:
-                send(stage="run")
-                reply = _run(run, job)
-        reply |= runner.facts
+                enter("run")
+                # A kept engine has had its long run, and may have a thousand samples to go.
+                reply = _run(run, job, job.least_runs if "reuse" in stages and not job.timed else job.most_runs, enter)
+        reply.update(runner.facts)
     except Failed as failure:
-        reply = failure.reply
+        reply = refused(failure)
     except MemoryError:
         reply = {"status": "environment", "message": "The backend ran out of memory. Free some and try again."}
     except OSError as error:
@@ -96,17 +104,20 @@ def _answer(runner: Any, job: dict[str, Any], send: Send) -> dict[str, Any]:
     return {**reply, "warnings": runner.take_warnings()}
 
 
-def _run(run: Callable[[], dict[str, Tensor]], job: dict[str, Any]) -> dict[str, Any]:
-    """Run a few times, since running is cheap beside building, and keep each distinct result with its count."""
-    variants: dict[bytes, dict[str, Any]] = {}
+def _run(run: Run, job: Job, most: int, enter: Stage) -> Reply:
+    """Run many times, since running is cheap beside building, and keep each distinct result with its count."""
+    variants: dict[bytes, Variant] = {}
     seconds: list[float] = []
-    while len(seconds) < job["runs"] and sum(seconds) < _REPEAT_SECONDS and len(variants) < _MOST_VARIANTS:
+    while runs_again(seconds, job.least_runs, most) and len(variants) < _MOST_VARIANTS:
+        if 0 < len(seconds) < job.least_runs:
+            enter("run")  # The time limit is for one run.
         started = time.perf_counter()
         outputs = run()
+        key = _digest(outputs) if most > 1 and not job.timed else b""
         seconds.append(time.perf_counter() - started)
-        key = _digest(outputs) if job["runs"] > 1 and not job["timed"] else b""
         if key not in variants:
-            variants[key] = {"count": 0, "tensors": write_tensors(Path(f"{job['results']}.{len(variants)}"), outputs)}
+            tensors = write_tensors(Path(f"{job.results}.{len(variants)}"), outputs)
+            variants[key] = {"tensors": tensors, "count": 0, "first": len(seconds)}
         variants[key]["count"] += 1
         del outputs
     return {"status": "ran", "variants": list(variants.values()), "latency": statistics.median(seconds)}

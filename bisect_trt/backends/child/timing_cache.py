@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from .wire import Failed
+from .refusal import Failed
 
 _MAGIC_BYTES = 4
 
 
 class TimingCache:
-    """The timings of one process.
-
-    Polygraphy attaches a cache to each config, and on TensorRT 8.6 one that is attached after that stays empty. So the
-    timings go in through Polygraphy, from a file of our own, since it leaves a lock file beside what it reads.
-    """
+    """The timings of one process."""
 
     def __init__(self) -> None:
-        self._copy = Path(tempfile.mkdtemp()) / "timing.cache"
-        self._copy.touch()
+        self._timings = b""
 
-    def file(self) -> str:
-        """For Polygraphy's `load_timing_cache`."""
-        return str(self._copy)
+    def read(self) -> bytes:
+        return self._timings
 
     def update(self, config: Any) -> None:
-        self._copy.write_bytes(_serialized(config.get_timing_cache()))
+        self._timings = _serialized(config.get_timing_cache())
 
 
 class SharedTimingCache(TimingCache):
@@ -46,11 +39,10 @@ class SharedTimingCache(TimingCache):
         self._logger = logger
         self._seen = b""
 
-    def file(self) -> str:
+    def read(self) -> bytes:
         if (content := self._saved_by_others()) and self._load(content) is not None:
-            self._copy.write_bytes(content)
-            self._seen = content
-        return super().file()
+            self._timings = self._seen = content
+        return self._timings
 
     def update(self, config: Any) -> None:
         """The lock keeps each writer's timings, and the rename keeps the file whole for readers and through a crash."""
@@ -59,8 +51,7 @@ class SharedTimingCache(TimingCache):
         cache = config.get_timing_cache()
         with LockFile(str(self._path)) if self._writable else contextlib.nullcontext():
             replaceable = self._writable and self._merge_into(cache)
-            content = _serialized(cache)
-            self._copy.write_bytes(content)
+            self._timings = content = _serialized(cache)
             if replaceable and content != self._seen:
                 partial = self._path.with_name(f"{self._path.name}.partial")
                 partial.write_bytes(content)

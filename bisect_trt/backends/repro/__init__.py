@@ -3,13 +3,18 @@
 import re
 from pathlib import Path
 
+from ..child.refusal import headline
+
+__all__ = ["headline", "source"]
+
+_SHARED = ("common.py", "../child/process.py", "../child/refusal.py", "../child/repeats.py")
 _ONNX_RUNTIME = ("../child/ort_setup.py", "on_onnxruntime.py")
-_TENSORRT = ("../child/trt_setup.py", "on_tensorrt.py")
+_TENSORRT = ("../child/trt_log.py", "../child/trt_setup.py", "on_tensorrt.py")
 _IMPORT = re.compile(r"^(?:import|from) .*\n", re.MULTILINE)
 
 
 def source(module: str) -> bytes:
-    names = ("common.py", "../child/process.py", *(_ONNX_RUNTIME if module == "onnxruntime" else _TENSORRT), "main.py")
+    names = (*_SHARED, *(_ONNX_RUNTIME if module == "onnxruntime" else _TENSORRT), "main.py")
     parts = [(Path(__file__).parent / name).read_text(encoding="utf-8").split('"""', 2) for name in names]
     # common.py imports numpy, so that it can say when that is missing.
     imports = {line for *_, code in parts for line in _IMPORT.findall(code) if not re.match(r"from [._]|.*numpy", line)}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 
 GONE, REPRODUCED, CANNOT_TELL = 0, 1, 2
-RUNS = 4  # Some faults show only in some runs of an engine.
 STANDBY = sys.argv[1:2] == ["--standby"]
 
 try:
@@ -13,10 +12,6 @@ try:
 except ImportError:
     print("CANNOT TELL: numpy is not installed")
     sys.exit(CANNOT_TELL)
-
-
-class Refused(Exception):
-    """The runtime's own error, as opposed to this script's. Its arguments are the kind and the message."""
 
 
 def to_bf16(data: np.ndarray) -> np.ndarray:

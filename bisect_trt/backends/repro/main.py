@@ -1,5 +1,6 @@
 """Run repro.onnx on inputs.npz, and look for the failure that repro.json records. Needs numpy and the runtime.
 
+Any files before-1.npz, before-2.npz and so on are run first, on the same engine.
 Exits with 1 for that failure, with 0 once it is gone, and with 2 if it cannot tell.
 bisect-trt runs this as `repro.py --standby MODULE`: load the runtime, wait for a line of input, and log verbosely.
 """
@@ -13,18 +14,22 @@ import multiprocessing
 import os
 import re
 import sys
+import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..child.process import crash_name, die_with_parent
-from .common import CANNOT_TELL, GONE, REPRODUCED, STANDBY, Refused
+from ..child.refusal import RAISED_AT, Failed
+from ..child.repeats import LEAST_RUNS, runs_again
+from .common import CANNOT_TELL, GONE, REPRODUCED, STANDBY
 from .on_tensorrt import Runner  # Or that of on_onnxruntime: a script has only one of the two.
 
 
-def compare(name: str, expected: np.ndarray, actual: np.ndarray, limits: list[float] | None) -> str | None:
+def compare(name: str, expected: np.ndarray, actual: np.ndarray, limits: list[float] | None, quiet: bool) -> str | None:
     """The kind of difference, if there is one. With no `limits`, only the shape was wrong when it was recorded."""
     if expected.shape != actual.shape:
         print(f"{name!a}: the shape is {actual.shape}, expected {expected.shape}")
@@ -34,10 +39,30 @@ def compare(name: str, expected: np.ndarray, actual: np.ndarray, limits: list[fl
     atol, rtol = limits
     exact = expected.dtype.kind == "U" or (expected.dtype.kind != "f" and not atol and not rtol)
     wrong = expected != actual if exact else ~np.isclose(actual.astype(float), expected.astype(float), rtol, atol, True)
+    if quiet and not np.any(wrong):
+        return None
     print(f"{name!a}: {np.count_nonzero(wrong)} of {expected.size} elements differ (atol {atol:.2g}, rtol {rtol:.2g})")
     for index in map(tuple, np.argwhere(wrong)[:5].tolist()):
         print(f"  at {index}: got {actual[index]!s}, expected {expected[index]!s}")
     return "wrong result" if np.any(wrong) else None
+
+
+def judge(results: Iterator[dict], limits: dict) -> str:
+    """The kind of failure among an engine's runs. After the first few, they go on only while all are right."""
+    expected = dict(np.load("expected.npz")) if limits else {}
+    runs: list[set[str]] = []
+    seconds, started = [], time.perf_counter()
+    for actual in results:
+        found = (compare(name, expected[name], actual[name], limits[name], quiet=bool(runs)) for name in limits)
+        runs.append(set(filter(None, found)))
+        seconds.append(time.perf_counter() - started)
+        if not runs_again(seconds) or (len(runs) >= LEAST_RUNS and any(runs)):
+            break
+        started = time.perf_counter()
+    kinds = set().union(*runs)
+    if kinds and not all(runs):
+        print("Only some runs were wrong.")
+    return "wrong result" if "wrong result" in kinds else next(iter(kinds), "passed")
 
 
 def build_and_run(module: str, pipe: Any) -> None:
@@ -49,18 +74,10 @@ def build_and_run(module: str, pipe: Any) -> None:
         config = pipe.recv()
         print(module, package.__version__, flush=True)
         Path("repro.onnx").open("rb").close()  # The runtimes would call a missing file a parser error.
-        inputs, limits = dict(np.load("inputs.npz")), config["tolerances"]
-        expected = dict(np.load("expected.npz")) if limits else {}
-        runs = [
-            {compare(name, expected[name], actual[name], limits[name]) for name in limits} - {None}
-            for actual in runtime.results(config, inputs, pipe.send)
-        ]
-        kinds = set().union(*runs)
-        if kinds and not all(runs):
-            print("Only some runs were wrong.")
-        end = "wrong result" if "wrong result" in kinds else next(iter(kinds), "passed"), ""
-    except Refused as error:
-        end = error.args
+        samples = [dict(np.load(name)) for name in (*config["before"], "inputs.npz")]
+        end = judge(runtime.results(config, samples, pipe.send), config["tolerances"]), ""
+    except Failed as failure:
+        end = failure.status, failure.message
     except Exception as error:
         traceback.print_exc()
         end = "cannot run", f"{type(error).__name__}: {error}"
@@ -100,7 +117,7 @@ def follow(child: Any, pipe: Any, config: dict) -> tuple[str, str]:
 
 def words(line: str) -> tuple[str, ...]:
     """A line of an error without its names, numbers, paths and source locations."""
-    line = re.sub(r"\{.*\}|\[[^][]*\]|(?<!\w)'[^']*'|\S*[\d/\\]\S*", " ", line)
+    line = re.sub(r"\{.*\}|\[[^][]*\]|(?<!\w)'[^']*'|\S*[\d/\\]\S*", " ", RAISED_AT.sub("", line))
     return tuple(re.findall("[A-Za-z]+", line))
 
 

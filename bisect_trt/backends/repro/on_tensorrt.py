@@ -1,4 +1,4 @@
-"""The part of repro.py that runs TensorRT or TensorRT-RTX."""
+"""The part of repro.py that runs TensorRT or TensorRT-RTX. It calls the driver itself, so it needs no CUDA package."""
 
 from __future__ import annotations
 
@@ -10,107 +10,67 @@ from typing import Any
 
 import numpy as np
 
-from ..child.trt_setup import configure, create_context, create_network, load_plugin
-from .common import RUNS, STANDBY, Refused, from_bf16, to_bf16
+from ..child.refusal import Failed
+from ..child.trt_log import make_logger
+from ..child.trt_setup import EngineBuilder, feed_for
+from .common import STANDBY, from_bf16, to_bf16
 
 
 class Runner:
     def __init__(self, trt: Any) -> None:
-        errors: list[str] = []
+        self.trt, self.logger = trt, make_logger(trt, verbose=STANDBY)
+        self.engines = EngineBuilder(trt, self.logger)
 
-        class Logger(trt.ILogger):
-            def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= int(trt.ILogger.ERROR):
-                    errors.append(message)
-                if STANDBY or int(severity) <= int(trt.ILogger.WARNING):
-                    print(f"[{'FEWIV'[int(severity)]}] {message}", file=sys.stderr, flush=True)
-
-        self.trt, self.errors, self.logger = trt, errors, Logger()
-        self.builder = trt.Builder(self.logger)
-        if hasattr(trt, "init_libnvinfer_plugins"):
-            trt.init_libnvinfer_plugins(self.logger, "")
-
-    def refused(self, kind: str, message: str) -> Refused:
-        return Refused(kind, "\n".join([*self.errors, message]))
-
-    def results(self, config: dict, inputs: dict, stage: Callable[[str], None]) -> Iterator[dict]:
-        trt, settings = self.trt, self.builder.create_builder_config()
+    def results(self, config: dict, samples: list[dict], stage: Callable[[str], None]) -> Iterator[dict]:
+        """The outputs for the last sample, again and again. Those before it are run once."""
         for plugin in config["plugins"]:
-            load_plugin(trt, plugin)
-        for flag, on in config["builder_flags"].items():
-            if hasattr(trt.BuilderFlag, flag):
-                (settings.set_flag if on else settings.clear_flag)(getattr(trt.BuilderFlag, flag))
-            elif on:
-                raise RuntimeError(f"the failure needs BuilderFlag.{flag}, which this version lacks")
-        for name, value in config["builder_settings"].items():
-            if name == "set_timing_cache":
-                # A cache from another GPU or version is refused, and then the kernels are timed afresh.
-                if (cache := settings.create_timing_cache(Path(value).read_bytes())) is not None:
-                    settings.set_timing_cache(cache, False)
-                self.errors.clear()
-            elif not name.startswith("set_"):  # The others are left to configure().
-                setattr(settings, name, value)
-        for pool, size in config["memory_pools"].items():
-            settings.set_memory_pool_limit(getattr(trt.MemoryPoolType, pool), size)
-        # The parser puts two underscores before the name of an input that is also an output.
-        inputs = {f"__{name}": data for name, data in inputs.items()} | inputs
-
+            self.engines.load_plugin(plugin)
         stage("parse")
-        network = create_network(trt, self.builder, config)
-        parser = trt.OnnxParser(network, self.logger)
         try:
-            parsed = parser.parse_from_file("repro.onnx")
-        except Exception as error:
-            raise self.refused("parse_error", str(error)) from error
-        if not parsed and not parser.num_errors:
-            raise self.refused("parse_error", "The parser gave no reason.")
-        if not parsed:
-            first = parser.get_error(0)
-            bare = first.desc().strip().removeprefix("Assertion failed: ") == "false"
-            unsupported = f"{first.code().name}: the operator is not supported"
-            raise self.refused("parse_error", unsupported if bare else first.desc())
-
+            network = self.engines.parse(Path("repro.onnx"), config)
+        except Failed as failure:  # Versions differ in which of the reasons they only log.
+            raise Failed(failure.status, "\n".join([failure.message, *self.logger.errors])) from failure
         stage("build")
-        configure(trt, network, settings, config)
-        profile = self.builder.create_optimization_profile()
-        for tensor in map(network.get_input, range(network.num_inputs)):
-            data, bounds = inputs[tensor.name], config["profile"].get(tensor.name)
-            if tensor.is_shape_tensor:
-                values = data.astype(trt.nptype(tensor.dtype)).astype(int).ravel().tolist()
-                profile.set_shape_input(tensor.name, *(bounds or [values] * 3))
-            elif -1 in tuple(tensor.shape) or data.size > 1:
-                profile.set_shape(tensor.name, *(bounds or [data.shape] * 3))
-        settings.add_optimization_profile(profile)
-        plan = self.builder.build_serialized_network(network, settings)
-        if plan is None:
-            raise self.refused("build_error", "The builder gave no engine.")
+        cache = config["builder_settings"].get("set_timing_cache")
+        settings = self.engines.configure(network, config, cache and Path(cache).read_bytes())
+        plan = self.engines.build(network, settings, config["profile"], samples)
         if not config["run"]:
             return
-
-        # The driver's own API, so that no CUDA package is needed.
-        cuda, primary = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"), ctypes.c_void_p()
-        if cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(primary), 0) or cuda.cuCtxSetCurrent(primary):
-            raise RuntimeError("there is no GPU")
+        gpu = Gpu()
         stage("load")
-        runtime = trt.Runtime(self.logger)
-        engine = runtime.deserialize_cuda_engine(plan)
-        context = None if engine is None else create_context(trt, engine)
-        if context is None:
-            raise self.refused("run_error", "The engine did not load.")
+        engine, context = self.engines.load(plan, config)
         stage("run")
-        yield from self.runs(cuda, engine, context, inputs)
+        outputs = self.bind_outputs(gpu, engine, context)
+        for sample in samples[:-1]:
+            self.bind_inputs(gpu, engine, context, sample)
+            self.run(gpu, engine, context, outputs)
+        self.bind_inputs(gpu, engine, context, samples[-1])
+        while True:
+            yield self.run(gpu, engine, context, outputs)
 
-    def runs(self, cuda: ctypes.CDLL, engine: Any, context: Any, inputs: dict) -> Iterator[dict]:
-        def upload(array: np.ndarray) -> int:
-            address = ctypes.c_void_p()
-            if cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(array.nbytes + 1)):
-                raise MemoryError("the GPU is out of memory")
-            cuda.cuMemcpyHtoD_v2(address, ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes))
-            return address.value or 0
+    def names(self, engine: Any, mode: Any) -> list[str]:
+        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+        return [name for name in names if engine.get_tensor_mode(name) == mode]
 
+    def stored_type(self, engine: Any, name: str) -> Any:
+        kind = engine.get_tensor_dtype(name)
+        return np.uint16 if kind.name == "BF16" else self.trt.nptype(kind)
+
+    def bind_inputs(self, gpu: Gpu, engine: Any, context: Any, sample: dict) -> None:
+        self.held = []  # The context points into these.
+        for name in self.names(engine, self.trt.TensorIOMode.INPUT):
+            kind, given = self.stored_type(engine, name), feed_for(sample, name)
+            data = np.array(to_bf16(given) if kind is np.uint16 else given, kind, order="C")
+            self.held.append(data)
+            if tuple(context.get_tensor_shape(name)) != data.shape:
+                context.set_input_shape(name, data.shape)
+            on_host = engine.is_shape_inference_io(name)
+            context.set_tensor_address(name, data.ctypes.data if on_host else gpu.upload(name, data))
+
+    def bind_outputs(self, gpu: Gpu, engine: Any, context: Any) -> dict:
         class Output(self.trt.IOutputAllocator):  # type: ignore[name-defined]
             def reallocate_output(self, name: str, memory: int, size: int, *_: int) -> int:
-                self.address = upload(np.zeros(size, np.uint8))
+                self.address = gpu.upload(name, np.zeros(size, np.uint8))
                 return self.address
 
             reallocate_output_async = reallocate_output
@@ -118,30 +78,38 @@ class Runner:
             def notify_shape(self, name: str, shape: Any) -> None:
                 self.shape = tuple(shape)
 
-        outputs, held = {}, []  # The context points into what is held.
-        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            bf16 = engine.get_tensor_dtype(name).name == "BF16"
-            dtype = np.uint16 if bf16 else self.trt.nptype(engine.get_tensor_dtype(name))
-            if engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT:
-                data = np.array(to_bf16(inputs[name]) if bf16 else inputs[name], dtype, order="C")
-                held.append(data)
-                if tuple(context.get_tensor_shape(name)) != data.shape:
-                    context.set_input_shape(name, data.shape)
-                on_host = engine.is_shape_inference_io(name)
-                context.set_tensor_address(name, data.ctypes.data if on_host else upload(data))
-            else:
-                outputs[name] = Output(), dtype, bf16
-                context.set_output_allocator(name, outputs[name][0])
-        for _ in range(RUNS):
-            if not context.execute_async_v3(0):
-                raise self.refused("run_error", "Running the engine failed.")
-            if status := cuda.cuCtxSynchronize():
-                raise self.refused("run_error", f"CUDA Error: {status}.")
-            results = {}
-            for name, (output, dtype, bf16) in outputs.items():
-                data = np.empty(output.shape, dtype)
-                target, size = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)
-                if data.size and cuda.cuMemcpyDtoH_v2(target, ctypes.c_void_p(output.address), size):
-                    raise RuntimeError(f"{name!a} could not be copied from the GPU")
-                results[name] = from_bf16(data) if bf16 else data
-            yield results
+        outputs = {name: Output() for name in self.names(engine, self.trt.TensorIOMode.OUTPUT)}
+        for name, output in outputs.items():
+            context.set_output_allocator(name, output)
+        return outputs
+
+    def run(self, gpu: Gpu, engine: Any, context: Any, outputs: dict) -> dict:
+        if not context.execute_async_v3(0):
+            raise Failed("run_error", self.logger.reason("Running the engine failed."))
+        if status := gpu.cuda.cuCtxSynchronize():
+            raise Failed("run_error", "\n".join([*self.logger.errors, f"CUDA Error: {status}."]))
+        results = {}
+        for name, output in outputs.items():
+            data = np.empty(output.shape, self.stored_type(engine, name))
+            target, size = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)
+            if data.size and gpu.cuda.cuMemcpyDtoH_v2(target, ctypes.c_void_p(output.address), size):
+                raise RuntimeError(f"{name!a} could not be copied from the GPU")
+            results[name] = from_bf16(data) if data.dtype == np.uint16 else data
+        return results
+
+
+class Gpu:
+    def __init__(self) -> None:
+        self.cuda = cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self.buffers: dict[tuple[str, int], ctypes.c_void_p] = {}
+        primary = ctypes.c_void_p()
+        if cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(primary), 0) or cuda.cuCtxSetCurrent(primary):
+            raise RuntimeError("there is no GPU")
+
+    def upload(self, name: str, array: np.ndarray) -> int:
+        """The address of a copy. A tensor keeps its buffer for as long as it keeps its size."""
+        address = self.buffers.setdefault((name, array.nbytes), ctypes.c_void_p())
+        if not address and self.cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(array.nbytes + 1)):
+            raise MemoryError("the GPU is out of memory")
+        self.cuda.cuMemcpyHtoD_v2(address, ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes))
+        return address.value or 0
