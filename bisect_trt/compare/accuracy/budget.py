@@ -65,6 +65,11 @@ class Budget:
     def __str__(self) -> str:
         return budget_text(self.limits)
 
+    @property
+    def pooled(self) -> bool:
+        """Whether a limit holds over all samples together, so that a few of them cannot tell if it is met."""
+        return any(self._measure(key).pooled for key in self.limits)
+
     def check(self, samples: Iterable[Outputs]) -> list[str]:
         """Refuse a budget that would prove nothing of these outputs of the reference. Returns notices for the user.
 
