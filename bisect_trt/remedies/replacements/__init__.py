@@ -1,5 +1,6 @@
 """An operator, written with other operators. Those that cost least come first."""
 
+from .classical import classical_as_standard
 from .grid_sample_by_gather import grid_sample_by_gather
 from .indexing import (
     cache_update_by_scatter,
@@ -41,6 +42,7 @@ REWRITES = (
     compress_by_gather,
     unpool_by_scatter,
     cache_update_by_scatter,
+    classical_as_standard,
     split_top_k,
     mod_by_division,
     bitwise_by_arithmetic,

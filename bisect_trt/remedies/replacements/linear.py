@@ -25,7 +25,7 @@ _BATCHED = {"AveragePool", "Col2Im", "ConvTranspose", "CumSum", "DepthToSpace", 
 
 @rewrite("Replaced {}, which only moves or linearly combines its input, with a Gather or a product with constants.")
 def linear_by_constants(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
-    found = {node: match for node in nodes if (match := _match(graph, node, tensors))}
+    found = {node: match for node in nodes if "" in graph.opsets and (match := _match(graph, node, tensors))}
     by_output = {node.outputs[0]: match for node, match in found.items()}
 
     def replace(node: gs.Node, b: Builder) -> gs.Variable:

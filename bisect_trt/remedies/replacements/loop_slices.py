@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 
 from ..builder import Builder, node_rewrite
 from ..rewrite import is_breakdown
-from .bodies import edit_body, value_of
+from .body_edits import edit_body, value_of
 
 _ELEMENTWISE = frozenset(
     "Abs Add Cast Clip Cos Div Equal Erf Exp Gelu Greater Identity LeakyRelu Less Log Max Min Mul Neg Not Pow "  # noqa: SIM905

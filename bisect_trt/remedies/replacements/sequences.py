@@ -17,7 +17,7 @@ from ...model.graph import Graph, Node, nested_nodes
 from ...model.save import tensor_info
 from ..builder import Builder
 from ..rewrite import Tensors, is_breakdown, rewrite
-from .bodies import edit_body, value_of
+from .body_edits import edit_body, value_of
 
 
 class _Stack(NamedTuple):

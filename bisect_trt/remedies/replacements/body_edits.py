@@ -32,8 +32,9 @@ def edit_body(b: Builder, body: gs.Graph, replace: Callable[[gs.Node], Sequence[
             if (results := replace(node)) is None:
                 nodes.append(node)
                 continue
-            for old, new in zip(list(node.outputs), results, strict=True):
+            outputs, node.outputs = list(node.outputs), []
+            for old, new in zip(outputs, results, strict=True):
                 if new is not None and old.name:
-                    copy = b.Identity(new)
-                    copy.name, copy.dtype = old.name, old.dtype
+                    b.Identity(new)
+                    nodes[-1].outputs, old.dtype = [old], old.dtype or new.dtype
     body.nodes = nodes
