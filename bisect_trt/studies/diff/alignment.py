@@ -18,7 +18,7 @@ from ...compare.metrics import relative_error
 from ...core.formats import TF32
 from ...model import operators
 from ...model.graph import Node
-from ...model.values import HALF_TYPES, Value, is_packed
+from ...model.values import FLOAT32, HALF_TYPES, Value, is_packed
 from ...probe.comparison import Judge
 from ...probe.outcome import Outcome
 from ...reference.recording import Recording
@@ -88,7 +88,11 @@ class Alignment:
         if name not in self.matches:
             return self.other.lookup(name)
         dtype, data = self.other.outline(name)[0], self.expected(name)
-        return Value(rounded(data, dtype) if dtype in HALF_TYPES else data.astype(dtype, copy=False), dtype)
+        if dtype not in HALF_TYPES:
+            return Value(data.astype(dtype, copy=False), dtype)
+        # The trouble at a pin may be that 16 bits cannot hold these values.
+        data = data.astype(FLOAT32, copy=False)
+        return Value(data if self.matches[name].pinned else rounded(data, dtype), dtype)
 
     def expected(self, name: str) -> np.ndarray:
         match = self.matches[name]

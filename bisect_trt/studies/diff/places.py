@@ -78,8 +78,10 @@ class Parting:
         if all(place.blame != "backend" for place in self.places) or not after.issuperset(witnesses):
             return True
         if len(pins) == 1 and not self.more:
-            twin = alignment.good.graph.producer.get(self.places[0].match.partner)
-            return bool(witnesses) or twin is None or twin.op_type == self.places[0].cause.op_type
+            (place,) = self.places
+            ours, theirs = place.stretch.nodes, place.good.nodes
+            alike = not theirs or len(ours) == len(theirs) == 1 or theirs[-1].op_type == place.cause.op_type
+            return bool(witnesses) or alike
         weights = {name for name in other.constant if math.prod(other.outline(name)[1] or ()) > 1}
         return sum(not weights.isdisjoint(node.inputs) for node in witnesses) >= len(pins)
 
