@@ -144,7 +144,10 @@ def _of_shapes(cause: Node, message: str) -> _Step | None:
             "unsupported",
             "Its result's shape depends on the data. Use a mask of fixed shape (`where`), or do this step outside "
             "the model.",
-            "--workaround finds a static form where there is one, and otherwise splits the model there.",
+            "--workaround finds a static form for `y[mask] = f(x[mask])`, and as there is none for other uses, "
+            "splits the model."
+            if cause.op_type == "NonZero"
+            else "--workaround splits the model there.",
         )
     return None
 

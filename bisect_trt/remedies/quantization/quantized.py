@@ -61,7 +61,7 @@ class Requantizer(ABC):
         """Blocked, 4-bit and 8-bit float forms are left alone."""
         for node in group:
             types = {self.b.tensors.dtype(name) for name in (*node.inputs, *node.outputs)}
-            if node.attribute("block_size") or node.attribute("channels_last") or self.b.opset < 11:
+            if node.attribute("block_size") or node.attribute("channels_last"):
                 return None
             if any(dtype.itemsize == 1 and dtype not in (*INTEGER_TYPES, bool) for dtype in types):
                 return None
