@@ -59,6 +59,15 @@ def test_only_operands_that_act_as_attributes_stay():
     assert (same, len(scrubbed.kept[1:])) == ({"two", "rest", "depth"}, 3)
 
 
+def test_earlier_samples_are_replaced_too():
+    first, second = normal(2, 8), normal(3, 8, seed=1)
+    case = Case(Graph.of_model(parse(SECRET)), {"SECRET_x": second}, before=[{"SECRET_x": first}])
+    (name,) = Scrubbed(case, {}).case.feeds
+    scrubbed = Scrubbed(case, {f"{name} in before-1": np.array([9])})
+    assert np.argwhere(scrubbed.case.before[0][name] == first).tolist() == [[1, 1]]
+    assert scrubbed.kept[1:] == [f"{name} in before-1[1, 1] = {first[1, 1]!s}"]
+
+
 def test_a_fault_that_needs_a_whole_tensor_gets_no_zip(run, monkeypatch):
     x, failing = normal(4, 8), anonymize.Reducer.failing
 
@@ -95,6 +104,7 @@ def test_no_flag_and_no_note_brings_a_name_into_any_section(run, monkeypatch, tm
         "input_types": "SECRET_x:fp16",
         "output_types": "SECRET_y:fp16",
         "timing_cache": tmp_path / "SECRET.cache",
+        "compiler_flags": "-peep:a=off -dump=/tmp/SECRET",
         "junit": tmp_path / "SECRET.xml",
     }
     fault = WRONG | {"dynamic": True, "sizes": [0, 8, 32]}

@@ -109,6 +109,30 @@ LINES = [
         "--graph-optimization-level ORT_ENABLE_BASIC",
         {"backend": "ort:cuda", "opt_level": 1},
     ),
+    (
+        "tensorrt_rtx --onnx=m.onnx --cpuOnly --computeCapabilities=75,120 --tilingOptimizationLevel=3 --vc",
+        {
+            "backend": "tensorrt-rtx",
+            "compute_capabilities": ("75", "120"),
+            "tiling_level": "full",
+            "version_compatible": True,
+        },
+    ),
+    (
+        "trtexec --onnx=m.onnx --stripAllWeights --hardwareCompatibilityLevel=Ampere+ "
+        "--preview=-fasterDynamicShapes0805",
+        {
+            "refit": True,
+            "strip_weights": True,
+            "hardware_compatibility": "ampere_plus",
+            "preview": {"FASTER_DYNAMIC_SHAPES_0805": False},
+        },
+    ),
+    (
+        '__LUNOWUD="-peep:a=off -b=1" trtexec --onnx=m.onnx --setBuildRoute="-c=on  -d:e=2" --maxAuxStreams=0',
+        {"compiler_flags": "-peep:a=off -b=1", "build_route": "-c=on -d:e=2", "max_aux_streams": 0},
+    ),
+    ("polygraphy run m.onnx --trt --onnxrt --trt-outputs mark all --onnx-outputs mark all", OFF),
 ]
 
 
@@ -130,19 +154,32 @@ def test_a_line_is_read(line, options):
         ("trtexec --onnx=m.onnx --builderOptimizationLevel=9", "--builderOptimizationLevel cannot"),
         ("trtexec --onnx=m.onnx --minShapes=x:1 --minShapes=x:2", "several profiles"),
         ("trtexec --onnx=m.onnx --shapes=x:-1x8", "all of its sizes"),
-        ("trtexec --loadEngine=m.plan", "--engine"),
+        ("TRT_INTERNAL_OPTIONS=x trtexec --onnx=m.onnx", "TRT_INTERNAL_OPTIONS"),
+        ("trtexec --onnx=m.onnx --maxAuxStreams=many", "whole number"),
+        ("trtexec --onnx=m.onnx --setBuildRoute=fast", "--setBuildRoute cannot hold 'fast'"),
         ("trtexec --onnx=m.onnx $FLAGS", "FLAGS"),
         ("trtexec --onnx='m.onnx", "never closed"),
         ("trtexec --onnx=a.onnx && trtexec --onnx=b.onnx", "got 2"),
         ("python build.py", "got 0"),
         ("polygraphy surgeon sanitize m.onnx", "surgeon"),
-        ("polygraphy run m.onnx --trt --trt-outputs mark all", "--trt-outputs"),
         ("polygraphy run m.onnx --trt --data-loader-script load.py", "never runs code"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(line, named):
     with pytest.raises(InputError, match=named):
         read_command(line)
+
+
+@pytest.mark.parametrize("line", ["trtexec --loadEngine=m.plan --iterations=9", "polygraphy run m.plan --trt --tf32"])
+def test_an_engine_that_the_line_loads_is_our_engine(line):
+    command = read_command(line)
+    assert (command.model, command.options) == (None, {"engine": "m.plan"})
+
+
+def test_an_engine_that_cannot_run_here_is_only_built():
+    assert parsed(Options(strip_weights=True, build_only=True)).strip_weights
+    with pytest.raises(InputError, match="add --build-only"):
+        parsed(Options(runtime_platform="windows_amd64"))
 
 
 def random_config(seed):
@@ -160,11 +197,17 @@ def random_config(seed):
         "output_types": {"*": "fp16"},
         "tactic_sources": {name: draw.random() < 0.5 for name in TACTIC_SOURCES},
         "timing_cache": "my files/t.cache",
+        "compute_capabilities": ("75", "120"),
+        "hardware_compatibility": draw.choice(["ampere_plus", "same_compute_capability"]),
+        "tiling_level": draw.choice(["fast", "moderate", "full"]),
+        "preview": {"ALIASED_PLUGIN_IO_10_03": True},
+        "build_route": "-a:b=off -c=2",
+        **dict.fromkeys(("tiling_l2_limit", "max_aux_streams", "max_tactics"), draw.randrange(3)),
     }
     chosen = {
         name: values[name] if row.parse else not getattr(BuildConfig, name)
         for name, row in FLAGS.items()
-        if row.trtexec and draw.random() < 0.4
+        if row.trtexec and not row.build_only and draw.random() < 0.4
     }
     if "strongly_typed" in chosen:
         return {name: value for name, value in chosen.items() if not FLAGS[name].weak}
@@ -179,7 +222,13 @@ def test_a_config_written_as_a_line_reads_back_equal():
     for chosen in map(random_config, range(300)):
         line = shlex.join(["trtexec", "--onnx=m.onnx", *trtexec_flags(BuildConfig(**chosen))])
         assert parsed(Options(**read_command(line).options)) == BuildConfig(**chosen), line
-        config = BuildConfig(**{name: value for name, value in chosen.items() if not name.endswith("put_types")})
+        config = BuildConfig(
+            **{
+                name: value
+                for name, value in chosen.items()
+                if FLAGS[name].polygraphy and not name.endswith("put_types")
+            }
+        )
         line = shlex.join(["polygraphy", "run", "m.onnx", "--trt", *polygraphy_flags(config)])
         assert parsed(Options(**read_command(line).options)) == config, line
 

@@ -34,12 +34,12 @@ from bisect_trt.probe.outcome import Probe
 from bisect_trt.studies.doctor import conflicts
 
 STRONG = "NetworkDefinitionCreationFlag.STRONGLY_TYPED"
-MEMBERS = [row.builder.format("OBEY") for name, row in FLAGS.items() if name != "use_gpu"]
+MEMBERS = [row.builder.format("OBEY") for name, row in FLAGS.items() if row.builder and name != "use_gpu"]
 TRT8 = TensorRT("8.6", members=[name for name in MEMBERS if name != STRONG], narrows_int64=True)
 TRT10 = TensorRT(
     "10.16", members=MEMBERS, dynamic_plugins=[1], tactic_sources={"CUDNN": False, "JIT_CONVOLUTIONS": True}
 )
-TRT11 = TensorRT("11.1", members=[row.builder for row in FLAGS.values() if not row.weak])
+TRT11 = TensorRT("11.1", members=[row.builder for row in FLAGS.values() if row.builder and not row.weak])
 HALF = Graph.of_model(parse("g (float[4] x) => (float[4] y) { h = Cast<to = 10>(x)  y = Cast<to = 1>(h) }"))
 
 

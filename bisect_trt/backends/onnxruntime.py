@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from ..config.build import FLAGS, BuildConfig
 from ..config.flag import Flag
-from ..config.spellings import provider_options
+from ..config.spellings import provider_options, session_keywords
 from .runtime import BOUNDS, Bounds, Runtime
 
 _GPU_BUILD = "pip uninstall onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
@@ -25,12 +25,16 @@ class OnnxRuntime(Runtime):
         return {"modules": [cls.module], "provider": cls.provider}
 
     def has(self, flag: Flag, value: object = True) -> bool:
-        return self.provider in flag.providers
+        return self.provider in flag.providers or bool(flag.session)
 
     def worker_config(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
         # With no builder to take it, a level of 0, 1 or 2 is that of the graph's optimisation.
         level = config.opt_level if config.opt_level in (0, 1, 2) and not self.has_builder else None
-        return {"provider": (self.provider, self._options(config, profile)), "graph_level": level}
+        return {
+            "provider": (self.provider, self._options(config, profile)),
+            "graph_level": level,
+            **session_keywords(config),
+        }
 
     def polygraphy_line(self, config: BuildConfig, profile: Bounds, plugins: Sequence[str]) -> list[str]:
         words = [f"{name}={value}" for name, value in self._variables(config, profile).items()]
@@ -87,7 +91,7 @@ class OrtTensorRT(OnnxRuntime):
     @classmethod
     def environment(cls, config: BuildConfig) -> dict[str, str]:
         """This provider has no TF32 option."""
-        return {} if config.tf32 else {"NVIDIA_TF32_OVERRIDE": "0"}
+        return super().environment(config) | ({} if config.tf32 else {"NVIDIA_TF32_OVERRIDE": "0"})
 
     def _variables(self, config: BuildConfig, profile: Bounds) -> dict[str, Any]:
         options = self._options(config, profile).items()

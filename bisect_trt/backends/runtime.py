@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from ..config.build import FLAGS, BuildConfig, changed
 from ..config.flag import Flag
-from ..config.spellings import trtexec_flags
+from ..config.spellings import trtexec_flags, variables
 from ..config.values import parse_types
 from ..core.errors import InputError
 
@@ -50,7 +50,7 @@ class Runtime(abc.ABC):
     @classmethod
     def environment(cls, config: BuildConfig) -> dict[str, str]:
         """The variables that a process needs in order to build with this config."""
-        return {}
+        return variables(config) if cls.has_builder else {}
 
     @classmethod
     @abc.abstractmethod
@@ -125,7 +125,9 @@ class Runtime(abc.ABC):
 
     def supported(self, config: BuildConfig) -> BuildConfig:
         rows = [item for item in changed(config) if self.picks_types(config) or not item[1].weak]
-        return BuildConfig(**{name: value for name, row, value in rows if self.has(row, value)})
+        return BuildConfig(
+            **{name: value for name, row, value in rows if self.has(row, value) or (row.variable and self.has_builder)}
+        )
 
     def trtexec_flags(self, config: BuildConfig, plugins: Sequence[str]) -> list[str]:
         return [*trtexec_flags(config), *(f"--staticPlugins={plugin}" for plugin in plugins)]

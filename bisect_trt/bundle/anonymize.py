@@ -84,7 +84,9 @@ class _Trials:
         self.target = dataclasses.replace(fault.failure, rejected=None, names=fault.failure.names | names)
         config = spelt_out(bench.config, source.graph, lambda name: plain.names["n", name])
         config = with_tensors(config, source.graph, lambda name: plain.names["t", name])
-        self.config = dataclasses.replace(config, timing_cache=None)  # It tells of the whole model's layers.
+        # The cache tells of the whole model's layers, and a compiler's flag with a path only says where to log.
+        flags = " ".join(flag for flag in (config.compiler_flags or "").split() if not re.search(r"[/\\]", flag))
+        self.config = dataclasses.replace(config, timing_cache=None, compiler_flags=flags or None)
         self._reducer = Reducer(bench.with_config(self.config), dataclasses.replace(fault.probe, failure=self.target))
         self._reducer.tries = fault.tries
 

@@ -89,7 +89,8 @@ class Bundle:
         def rekeyed(items: Mapping[str, Item]) -> dict[str, Item]:
             return {changes.get(name, name): item for name, item in items.items()}
 
-        self.case = _checkable(renamed(probe.case, lambda name: changes.get(name, name)) if changes else probe.case)
+        case = renamed(probe.case, lambda name: changes.get(name, name)) if changes else probe.case
+        self.case = _checkable(dataclasses.replace(case, before=[rekeyed(feeds) for feeds in probe.case.before]))
         self.plugins = [
             f"./plugin-{index}{Path(path).suffix}" if evidence.anonymous else path
             for index, path in enumerate(plugins, 1)
@@ -125,6 +126,8 @@ class Bundle:
         for name, arrays in (("inputs", self.case.feeds), ("expected", repro.expected), ("actual", repro.probe.actual)):
             if arrays or name == "inputs":
                 write_npz(folder / f"{name}.npz", arrays)
+        for number, feeds in enumerate(self.case.before, 1):
+            write_npz(folder / f"before-{number}.npz", feeds)
         write_script(repro, folder)
         return _zip(folder)
 
@@ -225,7 +228,8 @@ def _checkable(case: Case) -> Case:
 
 def _zip(folder: Path) -> Path:
     path = folder.with_name(f"{folder.name}.zip")
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    partial = path.with_suffix(".part")  # A run that is killed leaves no half of a zip.
+    with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in sorted(folder.iterdir()):
             archive.write(file, file.name)
-    return path
+    return partial.replace(path)

@@ -17,7 +17,7 @@ from ..backends import repro as script
 from ..backends.runtime import BOUNDS, Runtime
 from ..config import shell
 from ..config.build import BuildConfig, Types
-from ..config.spellings import trtexec_flags
+from ..config.spellings import trtexec_flags, variables
 from ..config.values import parse_types
 from ..core.text import shape_text
 from ..model.build_config import FLOAT_TYPES, io_type, spelt_out
@@ -121,7 +121,7 @@ def polygraphy_command(repro: Repro, folder: Path) -> str:
         words += ["--load-outputs", "expected.json"]
         for index, flag in enumerate(("--atol", "--rtol")):
             words += [flag, *(f"{name}:{limits[index]:g}" for name, limits in repro.tolerances.items())]
-    return shell.join(words)
+    return shell.join(words, variables(repro.config))
 
 
 def trtexec_command(repro: Repro, folder: Path) -> str:
@@ -154,7 +154,7 @@ def trtexec_command(repro: Repro, folder: Path) -> str:
         (folder / f"input-{index}.bin").write_bytes(array.tobytes())
     if arrays:
         words.append(f"--loadInputs={','.join(f'{_key(name)}:input-{i}.bin' for i, name in enumerate(arrays))}")
-    return shell.join([*words, "--dumpOutput", "--verbose"])
+    return shell.join([*words, "--dumpOutput", "--verbose"], variables(repro.config))
 
 
 def _bound_types(repro: Repro, infos: Sequence[onnx.ValueInfoProto], given: Types) -> dict[str, str]:

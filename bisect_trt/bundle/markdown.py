@@ -80,6 +80,9 @@ def bug_report(
         f"{files}, and `build.log` the verbose log. This is `repro.onnx`:",
         fenced(_shortened(_as_text(model), _MOST_TEXT_LINES)),
         "## Steps To Reproduce",
+        "The fault shows only after the same engine has run the inputs in `before-*.npz`, which only `repro.py` does."
+        if repro.probe.case.before
+        else "",
         "In the unpacked folder, with numpy and the runtime installed. It exits with 1 for this fault, with 0 once "
         "that is gone, and with 2 if it cannot tell:",
         fenced("python repro.py", "sh"),

@@ -65,7 +65,8 @@ class Scrubbed:
         }
         self._scrub(model)
         profile = {self._name("t", name): bounds for name, bounds in case.profile.items()}
-        self.case = Case(Graph.of_model(model), self._feeds(case.feeds), profile)
+        before = [self._feeds(feeds, f" in before-{number}") for number, feeds in enumerate(case.before, 1)]
+        self.case = Case(Graph.of_model(model), self._feeds(case.feeds), profile, before=before)
 
     def _name(self, prefix: str, old: str) -> str:
         return old and self.names.setdefault((prefix, old), f"{prefix}{len(self.names)}")

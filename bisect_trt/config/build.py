@@ -5,20 +5,29 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.errors import InputError
 from . import dialects
 from .flag import Converted, Flag, Spelling, flag
 from .values import (
+    PREVIEW_FEATURES,
+    TACTIC_SOURCES,
     one_of,
+    parse_capabilities,
+    parse_count,
     parse_level,
+    parse_names,
     parse_path,
+    parse_route,
     parse_size,
-    parse_tactic_sources,
+    parse_tactics,
+    parse_text,
     parse_types,
-    tactic_sources_text,
+    switches,
+    switches_text,
     type_for,
     types_text,
 )
@@ -27,9 +36,26 @@ _TENSORRT, _CUDA = "TensorrtExecutionProvider", "CUDAExecutionProvider"
 Types = str | Mapping[str, str] | None
 
 
-def _precision(name: str, help: str, in_provider: bool = True) -> Any:
-    spelt, options = f"--{name}", {_TENSORRT: f"trt_{name}_enable"} if in_provider else {}
-    return flag(False, spelt, help, spelt, spelt, f"BuilderFlag.{name.upper()}", name, options, weak=True)
+def _precision(name: str, help: str, everyday: bool = True) -> Any:
+    spelt, options = f"--{name}", {_TENSORRT: f"trt_{name}_enable"} if everyday else {}
+    return flag(False, spelt, help, spelt, spelt, f"BuilderFlag.{name.upper()}", options, weak=True, everyday=everyday)
+
+
+def _switch(ours: str, help: str, trtexec: str, polygraphy: str, member: str, **columns: Any) -> Any:
+    return flag(False, ours, help, trtexec, polygraphy, f"BuilderFlag.{member}", **columns)
+
+
+def _setting(ours: str, help: str, trtexec: Spelling, polygraphy: Spelling, member: str, **columns: Any) -> Any:
+    columns = {"metavar": "N", "parse": parse_count} | columns
+    return flag(None, ours, help, trtexec, polygraphy, f"IBuilderConfig.{member}", **columns)
+
+
+def _choice(ours: str, help: str, trtexec: str, polygraphy: str, names: dict[str, str], **columns: Any) -> Any:
+    """A setting of an enum. `names` maps its members to trtexec's words for them."""
+    write, read = dialects.naming(names)
+    spellings = Converted(f"{trtexec}={{}}", write, read), Converted(f"{polygraphy} {{}}", str, str.lower)
+    member = polygraphy[2:].replace("-", "_")
+    return _setting(ours, help, *spellings, member, metavar="|".join(names), parse=one_of(*names), **columns)
 
 
 def _types(ours: str, help: str, trtexec: Spelling, polygraphy: str, builder: str) -> Any:
@@ -47,7 +73,6 @@ def _pool(ours: str, help: str, trtexec: str, pool: str, providers: Mapping[str,
         trtexec=Converted(f"--memPoolSize={trtexec}:{{}}", dialects.write_mib, dialects.read_mib),
         polygraphy=Converted(f"--pool-limit {pool.lower()}:{{}}", str, dialects.read_bytes),
         builder=f"MemoryPoolType.{pool}",
-        create_config=lambda size: {"memory_pool_limits": {f"trt.MemoryPoolType.{pool}": size}},
         providers=providers,
         metavar="SIZE",
         parse=parse_size,
@@ -61,7 +86,8 @@ class BuildConfig:
     fp16: bool = _precision("fp16", "allow fp16")
     bf16: bool = _precision("bf16", "allow bf16")
     int8: bool = _precision("int8", "allow int8, for a model with Q/DQ nodes")
-    fp8: bool = _precision("fp8", "allow fp8, for a model with Q/DQ nodes", in_provider=False)
+    fp8: bool = _precision("fp8", "allow fp8, for a model with Q/DQ nodes", everyday=False)
+    int4: bool = _switch("--int4", "allow int4, for a model with such weights", "--int4", "", "INT4", weak=True)
     strongly_typed: bool = flag(
         False,
         "--strongly-typed",
@@ -77,8 +103,8 @@ class BuildConfig:
         trtexec="--noTF32",
         polygraphy="--tf32",
         builder="BuilderFlag.TF32",
-        create_config="tf32",
         providers={_CUDA: "use_tf32"},
+        everyday=True,
     )
     opt_level: int | None = flag(
         None,
@@ -87,7 +113,6 @@ class BuildConfig:
         trtexec="--builderOptimizationLevel={}",
         polygraphy="--builder-optimization-level {}",
         builder="IBuilderConfig.builder_optimization_level",
-        create_config="builder_optimization_level",
         providers={_TENSORRT: "trt_builder_optimization_level"},
         metavar="N",
         parse=parse_level,
@@ -113,7 +138,6 @@ class BuildConfig:
         trtexec="--precisionConstraints={}",
         polygraphy="--precision-constraints {}",
         builder="BuilderFlag.{}_PRECISION_CONSTRAINTS",
-        create_config="precision_constraints",
         metavar="prefer|obey",
         parse=one_of("prefer", "obey"),
         weak=True,
@@ -153,7 +177,6 @@ class BuildConfig:
         trtexec="--sparsity=enable",
         polygraphy="--sparse-weights",
         builder="BuilderFlag.SPARSE_WEIGHTS",
-        create_config="sparse_weights",
         providers={_TENSORRT: "trt_sparsity_enable"},
     )
     tactic_sources: str | Mapping[str, bool] | None = flag(
@@ -165,8 +188,8 @@ class BuildConfig:
         builder="IBuilderConfig.set_tactic_sources",
         providers={_TENSORRT: "trt_tactic_sources"},
         metavar="LIST",
-        parse=parse_tactic_sources,
-        text=tactic_sources_text,
+        parse=switches(TACTIC_SOURCES),
+        text=switches_text,
     )
     timing_cache: str | os.PathLike[str] | None = flag(
         None,
@@ -186,6 +209,144 @@ class BuildConfig:
         polygraphy="--use-gpu",
         builder="IBuilderConfig.set_compute_capability",
     )
+    compute_capabilities: str | Sequence[str] | None = _setting(
+        "--compute-capabilities",
+        "on TensorRT-RTX, build for these GPUs, as in 75,86,120",
+        "--computeCapabilities={}",
+        Converted("--compute-capabilities {}", dialects.write_capabilities, str),
+        "num_compute_capabilities",
+        metavar="LIST",
+        parse=parse_capabilities,
+        text=",".join,
+    )
+    hardware_compatibility: str | None = _choice(
+        "--hardware-compatibility",
+        "build an engine that runs on other GPUs too",
+        "--hardwareCompatibilityLevel",
+        "--hardware-compatibility-level",
+        {"ampere_plus": "ampere+", "same_compute_capability": "sameComputeCapability"},
+    )
+    runtime_platform: str | None = _choice(
+        "--runtime-platform",
+        "build an engine for another system",
+        "--runtimePlatform",
+        "--runtime-platform",
+        {"windows_amd64": "WindowsAMD64"},
+        build_only=True,
+    )
+    tiling_level: str | None = _choice(
+        "--tiling-level",
+        "how hard the builder searches for tilings",
+        "--tilingOptimizationLevel",
+        "--tiling-optimization-level",
+        {"fast": "1", "moderate": "2", "full": "3"},
+    )
+    tiling_l2_limit: str | int | None = _setting(
+        "--tiling-l2-limit",
+        "the bytes of L2 cache that tiling may use",
+        "--l2LimitForTiling={}",
+        "",
+        "l2_limit_for_tiling",
+    )
+    max_aux_streams: str | int | None = _setting(
+        "--max-aux-streams",
+        "the streams that an engine may use beside its own",
+        "--maxAuxStreams={}",
+        "--max-aux-streams {}",
+        "max_aux_streams",
+        providers={_TENSORRT: "trt_auxiliary_streams"},
+    )
+    max_tactics: str | int | None = _setting(
+        "--max-tactics", "the most tactics that are timed for a layer", "--maxTactics={}", "", "max_num_tactics"
+    )
+    preview: str | Mapping[str, bool] | None = _setting(
+        "--preview-features",
+        "preview features to turn on or off, as in +ALIASED_PLUGIN_IO_10_03",
+        Converted("--preview={}", dialects.write_previews, dialects.read_previews),
+        Converted("--preview-features {}", dialects.write_sources, dialects.read_features),
+        "set_preview_feature",
+        metavar="LIST",
+        parse=switches(PREVIEW_FEATURES),
+        text=switches_text,
+    )
+    build_route: str | None = _setting(
+        "--build-route",
+        "settings of the compiler in TensorRT 11.1 and later, as in --build-route='-slice_fusion=off'",
+        "--setBuildRoute={}",
+        "",
+        "build_route",
+        metavar="ROUTE",
+        parse=parse_route,
+    )
+    compiler_flags: str | None = flag(
+        None,
+        "--compiler-flags",
+        "the value of __LUNOWUD, which TensorRT's compiler reads",
+        variable="__LUNOWUD",
+        metavar="FLAGS",
+        parse=parse_text,
+    )
+    version_compatible: bool = _switch(
+        "--version-compatible",
+        "build an engine that later versions can run",
+        "--versionCompatible",
+        "--version-compatible",
+        "VERSION_COMPATIBLE",
+    )
+    exclude_lean_runtime: bool = _switch(
+        "--exclude-lean-runtime",
+        "leave the runtime out of such an engine",
+        "--excludeLeanRuntime",
+        "--exclude-lean-runtime",
+        "EXCLUDE_LEAN_RUNTIME",
+    )
+    weight_streaming: bool = _switch(
+        "--weight-streaming",
+        "allow weight streaming",
+        "--allowWeightStreaming",
+        "--weight-streaming",
+        "WEIGHT_STREAMING",
+    )
+    refit: bool = _switch(
+        "--refit", "build an engine whose weights can be replaced", "--refit", "--refittable", "REFIT"
+    )
+    strip_weights: bool = _switch(
+        "--strip-weights", "leave out the weights", "--stripWeights", "--strip-plan", "STRIP_PLAN", build_only=True
+    )
+    direct_io: bool = _switch(
+        "--direct-io", "forbid reformatting at the ends", "--directIO", "--direct-io", "DIRECT_IO"
+    )
+    distributive_independence: bool = _switch(
+        "--distributive-independence",
+        "give equal results for equal rows",
+        "--distributiveIndependence",
+        "",
+        "DISTRIBUTIVE_INDEPENDENCE",
+    )
+    restricted: bool = _switch(
+        "--restricted", "check the safety scope", "--restricted", "--trt-safety-restricted", "SAFETY_SCOPE"
+    )
+    heuristic: bool = _switch(
+        "--heuristic", "on TensorRT 8, pick tactics by heuristics", "--heuristic", "", "ENABLE_TACTIC_HEURISTIC"
+    )
+    disabled_tactics: str | Sequence[str] | None = flag(
+        None,
+        "--disabled-tactics",
+        "before TensorRT 11, tactics that the builder may not pick, in hex",
+        builder="IBuilderConfig.algorithm_selector",
+        metavar="LIST",
+        parse=parse_tactics,
+        text=",".join,
+    )
+    disabled_optimizers: str | Sequence[str] | None = flag(
+        None,
+        "--disabled-optimizers",
+        "passes of ONNX Runtime's optimiser to leave out",
+        session="disabled_optimizers",
+        metavar="LIST",
+        parse=parse_names,
+        text=",".join,
+    )
 
 
 FLAGS: dict[str, Flag] = {field.name: field.metadata["flag"] for field in dataclasses.fields(BuildConfig)}
@@ -194,6 +355,9 @@ FLAGS: dict[str, Flag] = {field.name: field.metadata["flag"] for field in datacl
 def parsed(given: BuildConfig) -> BuildConfig:
     """The build settings among the user's options, checked and with their values read."""
     values = {name: row.parse(value, row.ours) if row.parse else bool(value) for name, row, value in changed(given)}
+    unrunnable = [row.ours for _, row, _ in changed(given) if row.build_only]
+    if unrunnable and not getattr(given, "build_only", True):
+        raise InputError(f"An engine built with {unrunnable[0]} cannot run here. Drop that flag, or add --build-only.")
     return BuildConfig(**values)  # type: ignore[arg-type]
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import difflib
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.errors import InputError
-from ..core.text import listing, quoted
+from ..core.text import counted, listing, quoted
 from . import shell
 from .build import FLAGS
-from .spellings import flag_and_prefix, read_flags
+from .script import Call, calls, within
+from .spellings import VARIABLES, flag_and_prefix, read_flags, read_variables
 
 Given = dict[str, list[str]]
 
@@ -24,14 +26,16 @@ _IGNORED = {
         r"|avgTiming|minTiming|noBuilderCache|noCompilationCache|errorOnTimingCacheMiss|monitorMemory|explicitBatch"
         r"|(use|no)(SpinWait|CudaGraph)|(no|include)DataTransfers|useManagedMemory|persistentCacheRatio|buildOnly"
         r"|skipInference|allocationStrategy|tempdir|tempfileControls|allowGPUFallback|explicitPrecision"
-        r"|loadRefOutputs|refPair|atol|rtol|accuracy\w+|runtimeCacheFile|specializeStrategyDS|rtxCudaGraphStrategy)"
+        r"|loadRefOutputs|refPair|atol|rtol|accuracy\w+|runtimeCacheFile|specializeStrategyDS|rtxCudaGraphStrategy"
+        r"|cpuOnly|weightStreamingBudget|asyncFileReader|setPluginsToSerialize|ignoreParsedPluginLibs|leanDLLPath)"
     ),
     "polygraphy": re.compile(
         r"-v+|-q+|-o|--(save-[\w-]+|log-\w+|show-[\w-]+|verbos\w+|quiet|silent|output|convert-to|model-type|gen(-script)?"
         r"|[ar]tol|(abs|rel)-tol|[\w-]+-(threshold|tolerance)|check-[\w-]+|compare[\w-]*|postprocess[\w-]*|validate"
         r"|error-quantile|infinities-compare-equal|no-shape-check|fail-fast|load-(outputs|results)|warm-up|iter(ation)?s"
         r"|seed|val-range|(int|float)-(min|max)|use-subprocess|sequential-runners|profiling-verbosity|allow-gpu-fallback"
-        r"|onnx-(exclude-)?outputs|allocation-strategy|error-on-timing-cache-miss|disable-compilation-cache)"
+        r"|(onnx|trt)-(exclude-)?outputs(-by-type)?|allocation-strategy|error-on-timing-cache-miss"
+        r"|disable-compilation-cache|weight-streaming-budget)"
     ),
 }
 # Older or other spellings, and values that only say what the default is.
@@ -44,11 +48,20 @@ _ALIASES = {
     "--timing-cache": "--load-timing-cache",
     "--staticPlugins": "--plugins",
     "--dynamicPlugins": "--plugins",
+    "--vc": "--versionCompatible",
+    "--weightless": "--stripWeights",
 }
+_SHORTHANDS = {"--best": ("--fp16", "--int8"), "--stripAllWeights": ("--refit", "--stripWeights")}
+# The variables that change a build. Those that no option stands for are refused.
+_REFUSED_VARIABLES = re.compile(r"ORT_TENSORRT_\w+|TRT_(INTERNAL|MYELIN|BYPASS)\w+")
+_READ_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "LD_PRELOAD", "POLYGRAPHY_USE_TENSORRT_RTX", *VARIABLES)
+_VARIABLES = re.compile("|".join((*_READ_VARIABLES, _REFUSED_VARIABLES.pattern)))
 _DEFAULTS = re.compile(
     r"--sparsity=disable|--(precision-?[cC]onstraints|hardware-?[cC]ompatibility-?[lL]evel)=(none|NONE)"
-    r"|--(useDLACore|maxAuxStreams|maxTactics)=-1|--(useProfile|optimization-profile)=0|--useRuntime=full"
+    r"|--(useDLACore|maxAuxStreams|maxTactics|l2LimitForTiling)=-1|--(useProfile|optimization-profile)=0|--useRuntime=full"
     r"|--preview=\+(fasterDynamicShapes0805|disableExternalTacticSourcesForCore0805|profileSharing0806)"
+    r"|--runtime-?[pP]latform=(?i:same_?as_?build)|--tiling-?[oO]ptimization-?[lL]evel=(0|none|NONE)"
+    r"|--(nativeInstanceNorm|ni|preview-features)="
     r"|--graph-optimization-level=ORT_ENABLE_ALL"
 )
 _SHAPES = {
@@ -58,9 +71,8 @@ _SHAPES = {
 _WRITE_MODELS = ("-o", "--output", "--save-onnx")
 _BOUNDS = ("min_shapes", "opt_shapes", "max_shapes")
 _OUR_ADVICE = {
-    "--loadEngine": "Paste the line that built it, and give the engine as --engine.",
     "--data-loader-script": "A pasted line never runs code. Remove it there, and give it as a flag of bisect-trt.",
-    "--trt-outputs": "Remove it: bisect-trt looks at the inner tensors by itself.",
+    "--calib": "To quantise the model on your data instead, run `bisect-trt precision MODEL --int8 --input DATA`.",
 }
 
 
@@ -94,36 +106,30 @@ class Pasted:
 
 
 def read_command(line: str) -> Pasted:
-    program, variables, words = _find_program(line)
+    program, call, others = _find_program(line)
     tool = "polygraphy" if program == "polygraphy" else "trtexec"
     command = Pasted()
-    given = _polygraphy_flags(words, command) if tool == "polygraphy" else _trtexec_flags(words, command)
+    given = (_polygraphy_flags if tool == "polygraphy" else _trtexec_flags)(call.words, command)
     given = {flag: items for flag, items in given.items() if not _DEFAULTS.fullmatch(f"{flag}={','.join(items)}")}
-    fields, left = read_flags(tool, given)
+    command.ignored += [flag for flag in given if _IGNORED[tool].fullmatch(flag)]
+    fields, left = read_flags(tool, {flag: items for flag, items in given.items() if flag not in command.ignored})
     options = command.options
-    options |= {name: value for name, value in fields.items() if value not in ({}, "")}
+    options |= {name: value for name, value in fields.items() if value not in ({}, "", ())}
     _read_shapes(tool, left, command)
-    preloaded = re.findall(r"[^: ]+", variables.get("LD_PRELOAD", ""))
-    if plugins := [*preloaded, *left.pop("--plugins", ())]:
+    if plugins := [*re.findall(r"[^: ]+", call.variables.get("LD_PRELOAD", "")), *left.pop("--plugins", ())]:
         options["plugins"] = plugins
-    if program == "tensorrt_rtx" or variables.get("POLYGRAPHY_USE_TENSORRT_RTX") == "1":
+    if program == "tensorrt_rtx" or call.variables.get("POLYGRAPHY_USE_TENSORRT_RTX") == "1":
         options["backend"] = "tensorrt-rtx"
     # Polygraphy turns TF32 off unless it is asked for, except on TensorRT-RTX and ONNX Runtime.
     tf32 = options.pop("tf32", tool == "trtexec" or "backend" in options)
-    if not tf32 or variables.get("NVIDIA_TF32_OVERRIDE") == "0":
+    if not tf32 or call.variables.get("NVIDIA_TF32_OVERRIDE") == "0":
         options["tf32"] = False
-    # Both tools drop these, with no more than a warning.
-    void = [] if "precision_constraints" in options else ["layer_precisions", "layer_output_types"]
-    if "strongly_typed" in options:
-        void = [name for name, row in FLAGS.items() if row.weak]
-    for name in filter(options.__contains__, void):
-        del options[name]
-        why = "in a strongly typed build" if "strongly_typed" in options else "without precision constraints"
-        command.ignored.append(f"{flag_and_prefix(getattr(FLAGS[name], tool))[0]} (no effect {why})")
-    command.ignored += [flag for flag in left if _IGNORED[tool].fullmatch(flag)]
-    refused = [flag for flag in left if flag not in command.ignored]
-    if refused := refused + [name for name in variables if name.startswith("ORT_TENSORRT_")]:
+    options |= read_variables(call.variables)
+    _drop_void_flags(tool, command)
+    command.ignored += [*(name for name in call.variables if not _VARIABLES.fullmatch(name)), *others]
+    if refused := [*left, *filter(_REFUSED_VARIABLES.fullmatch, call.variables)]:
         raise InputError(_refusal(tool, refused, left))
+    _find_files(command, call.folder)
     return command
 
 
@@ -147,23 +153,98 @@ def our_spelling(word: str) -> str | None:
     return ours.get(_ALIASES.get(flag, flag)) if flag else None
 
 
-def _find_program(line: str) -> tuple[str, dict[str, str], list[str]]:
-    """Whatever stands before the program is passed over: a prompt, sudo, or the prefix of trtexec's own log."""
-    found = []
-    variables: dict[str, str] = {}
-    for words in shell.split(line):
-        for index, word in enumerate(words):
-            if (program := _PROGRAM.fullmatch(word)) and words[index + 1 :]:
-                found.append((program[1].lower(), words[index + 1 :]))
+def _find_program(line: str) -> tuple[str, Call, list[str]]:
+    """The program, its call, and what else the script runs. A word before the program, such as sudo, is skipped."""
+    found, others = [], []
+    for call in calls(line, _VARIABLES):
+        variables = dict(call.variables)
+        for index, word in enumerate(call.words):
+            if assigned := re.fullmatch(r"(?:--env=)?([A-Z_][A-Z_\d]*)=(.*)", word):
+                variables[assigned[1]] = assigned[2]
+            elif (named := _PROGRAM.fullmatch(word)) and (words := call.words[index + 1 :]):
+                variables = {name: value for name, value in variables.items() if value}
+                found.append((named[1].lower(), Call(words, variables, call.folder)))
                 break
-            if not found and re.match(r"[A-Z_\d]+=", word):
-                variables.update([word.partition("=")[::2]])
-    if len(found) != 1:
+        else:
+            if call.words and call.words[0].startswith("--"):
+                raise InputError(
+                    f"A line of --from-command starts with {quoted(call.words[0])}, so a shell would not give that to "
+                    "the program. End the line before it with \\, ^ or `, and put no comment between them."
+                )
+            if _builds(call.words):
+                _require_known(call.words[:1])
+            others.append(call)
+    # A script may also install the tool, look at the model, or time the engine that it has built.
+    chosen = [(program, call) for program, call in found if _builds(call.words)] or found
+    if len(chosen) != 1:
+        advice = "Keep the one that fails." if chosen else "Paste the whole line, in quotes."
         raise InputError(
-            f"--from-command needs one trtexec, tensorrt_rtx or polygraphy command, and got {len(found)}. "
-            "Paste the whole line, in quotes."
+            f"--from-command needs one trtexec, tensorrt_rtx or polygraphy command, and got {len(chosen)}. {advice}"
         )
-    return found[0][0], variables, found[0][1]
+    program, call = chosen[0]
+    _require_known(_relevant(call.words))
+    _require_known(value for name, value in call.variables.items() if _VARIABLES.fullmatch(name))
+    count = len(others) + len(found) - 1
+    return program, call, [counted(count, "other command")] * bool(count)
+
+
+def _builds(words: list[str]) -> bool:
+    names_model = any(word.endswith(".onnx") or shell.unknowns(word) for word in words)
+    return any(word.startswith("--onnx=") for word in words) or (
+        names_model and not {"run", "convert"}.isdisjoint(words[:2])
+    )
+
+
+def _relevant(words: list[str]) -> Iterator[str]:
+    """All but the values of flags that are ignored, such as the name of a log. A whole word could be any flag."""
+    for before, word in zip(["", *words], words, strict=False):
+        flag = word.partition("=")[0] if word.startswith("-") else before
+        if shell.is_unknown(word) or not any(ignored.fullmatch(flag) for ignored in _IGNORED.values()):
+            yield word
+
+
+def _require_known(words: Iterable[str]) -> None:
+    if texts := dict.fromkeys(text for word in words for text in shell.unknowns(word)):
+        raise InputError(
+            f"The line of --from-command depends on {listing(texts)}, whose value is known only when the script runs. "
+            "Write the value in its place."
+        )
+
+
+def _find_files(command: Pasted, folder: str) -> None:
+    """The line's paths start at the folder that the script has moved to."""
+
+    def seen(path: str) -> str:
+        path = within(folder, path)
+        if texts := shell.unknowns(path):
+            raise InputError(
+                f"The script's cd depends on {listing(texts)}, so its files cannot be found. Remove the cd, and run "
+                "bisect-trt in that folder."
+            )
+        return path
+
+    def in_source(source: str) -> str:
+        """trtexec's sources are NAME:FILE, and Polygraphy's a file."""
+        return re.sub(r"(^|:)((?:(?<![^:])[A-Za-z]:/)?[^:]+)$", lambda found: found[1] + seen(found[2]), source)
+
+    if folder:
+        command.model = command.model and seen(command.model)
+        command.inputs = [",".join(map(in_source, source.split(","))) for source in command.inputs]
+        for name in command.options.keys() & {"engine", "timing_cache", "plugins"}:
+            value = command.options[name]
+            command.options[name] = list(map(seen, value)) if name == "plugins" else seen(value)
+
+
+def _drop_void_flags(tool: str, command: Pasted) -> None:
+    """Both tools drop these, with no more than a warning."""
+    options = command.options
+    void = [] if "precision_constraints" in options else ["layer_precisions", "layer_output_types"]
+    if "strongly_typed" in options:
+        void = [name for name, row in FLAGS.items() if row.weak]
+    for name in filter(options.__contains__, void):
+        del options[name]
+        why = "in a strongly typed build" if "strongly_typed" in options else "without precision constraints"
+        command.ignored.append(f"{flag_and_prefix(getattr(FLAGS[name], tool))[0]} (no effect {why})")
 
 
 def _trtexec_flags(words: list[str], command: Pasted) -> Given:
@@ -175,9 +256,12 @@ def _trtexec_flags(words: list[str], command: Pasted) -> Given:
         given.setdefault(_ALIASES.get(flag, flag), []).extend(filter(None, value.split(",")))
     command.model = ",".join(given.pop("--onnx", ())) or None
     command.inputs = [",".join(given.pop("--loadInputs"))] if "--loadInputs" in given else []
-    if given.pop("--best", None) is not None:
-        command.best = True
-        given |= {"--fp16": [], "--int8": []}
+    if engine := ",".join(given.pop("--loadEngine", ())):
+        command.options["engine"] = engine
+    command.best = "--best" in given
+    for flag, meant in _SHORTHANDS.items():
+        given |= {each: [] for each in meant if flag in given}
+        given.pop(flag, None)
     if "--workspace" in given:
         given.setdefault("--memPoolSize", []).append(f"workspace:{''.join(given.pop('--workspace'))}")
     return given
@@ -199,6 +283,8 @@ def _polygraphy_flags(words: list[str], command: Pasted) -> Given:
             command.model = word
         else:
             given.setdefault(flag or word, []).append(word)
+    if given.get("--model-type") == ["engine"] or (command.model or "").endswith((".engine", ".plan")):
+        command.model, command.options["engine"] = None, command.model
     command.inputs = given.pop("--load-inputs", [])
     if "--workspace" in given:
         given.setdefault("--pool-limit", []).append(f"workspace:{''.join(given.pop('--workspace'))}")

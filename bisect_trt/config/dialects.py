@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ..core.errors import InputError
 from ..core.text import quoted
-from .values import TACTIC_SOURCES, TYPE_NAMES
+from .values import PREVIEW_FEATURES, TACTIC_SOURCES, TYPE_NAMES, switches_text
 
 
 def write_mib(size: int) -> str:
@@ -59,3 +59,26 @@ def write_sources(sources: Mapping[str, bool]) -> str:
 def read_sources(text: str) -> dict[str, bool]:
     """Polygraphy turns off every source that is not listed."""
     return dict.fromkeys(TACTIC_SOURCES, False) | dict.fromkeys(filter(None, text.upper().split(",")), True)
+
+
+def naming(names: Mapping[str, str]) -> tuple[Callable[[str], str], Callable[[str], str]]:
+    """Write and read a value for which another tool has the words in `names`."""
+    ours = {theirs.lower(): own for own, theirs in names.items()}
+    return names.__getitem__, lambda word: ours.get(word.lower(), word)
+
+
+def write_previews(changes: Mapping[str, bool]) -> str:
+    return switches_text({PREVIEW_FEATURES[name]: on for name, on in changes.items()})
+
+
+def read_previews(text: str) -> str:
+    _, read = naming(PREVIEW_FEATURES)
+    return ",".join(item[:1] + read(item[1:]) for item in text.split(","))
+
+
+def read_features(text: str) -> dict[str, bool]:
+    return dict.fromkeys(text.upper().split(","), True)
+
+
+def write_capabilities(numbers: Sequence[str]) -> str:
+    return ",".join(f"{number[:-1]}.{number[-1]}" for number in numbers)

@@ -25,23 +25,26 @@ class Flag:
     """A runtime has the flag if it has the `builder` member, or if `providers` names its execution provider.
 
     `parse` turns what the user gave into the value, and gives a value back unchanged. A flag without it is a switch.
-    `create_config` is the keyword of Polygraphy's CreateConfig, or a function from the value to a keyword and its dict.
-    Rows without one are applied by backends/child/trt_setup.py.
-    `builder` is the member of TensorRT's API that repro.py sets, with {} for the value in capitals.
-    A `weak` flag means something only where the builder picks the types.
+    `builder` is the member of TensorRT's API that is set, with {} for the value in capitals. In its place, a flag can
+    be a `variable` of the builder's environment, or a keyword of ONNX Runtime's `session`.
+    A `weak` flag means something only where the builder picks the types. With one that is `build_only`, the engine
+    cannot run here. Most users need only the `everyday` ones.
     """
 
     ours: str
     help: str
-    trtexec: Spelling
-    polygraphy: Spelling
-    builder: str
-    create_config: str | Callable[[Any], dict[str, Any]] | None = None
+    trtexec: Spelling = ""
+    polygraphy: Spelling = ""
+    builder: str = ""
     providers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    variable: str = ""
+    session: str = ""
     metavar: str | None = None
     parse: Callable[[Any, str], Any] | None = None
     text: Callable[[Any], str] = str
     weak: bool = False
+    build_only: bool = False
+    everyday: bool = False
 
 
 def flag(default: object, *row: Any, **columns: Any) -> Any:

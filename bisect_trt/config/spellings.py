@@ -9,6 +9,8 @@ from typing import Any
 from .build import FLAGS, BuildConfig, changed
 from .flag import Converted, Flag, Spelling
 
+VARIABLES = {row.variable: name for name, row in FLAGS.items() if row.variable}
+
 
 def our_flags(config: BuildConfig) -> list[str]:
     return [f"{row.ours}={row.text(value)}" if row.parse else row.ours for _, row, value in changed(config)]
@@ -32,7 +34,7 @@ def read_flags(tool: str, given: Mapping[str, list[str]]) -> tuple[dict[str, Any
         spelling = getattr(row, tool)
         flag, prefix = flag_and_prefix(spelling)
         items = [item for item in given.get(flag, ()) if item.startswith(prefix)]
-        if flag not in given or (prefix and not items):
+        if not flag or flag not in given or (prefix and not items):
             continue
         rest = [item for item in left.pop(flag, ()) if item not in items]
         left |= {flag: rest} if rest else {}
@@ -51,20 +53,22 @@ def flag_and_prefix(spelling: Spelling) -> tuple[str, str]:
     return flag, "".join(rest)
 
 
-def create_config_keywords(config: BuildConfig) -> dict[str, Any]:
-    """For Polygraphy's CreateConfig. A string that starts with "trt." names a member of the TensorRT module."""
-    keywords: dict[str, Any] = {}
-    for row, value in _switched_on(config):
-        if callable(row.create_config):
-            keywords |= {key: keywords.get(key, {}) | items for key, items in row.create_config(value).items()}
-        elif row.create_config:
-            keywords[row.create_config] = value
-    return keywords
+def variables(config: BuildConfig) -> dict[str, str]:
+    return {row.variable: row.text(value) for _, row, value in changed(config) if row.variable}
+
+
+def read_variables(given: Mapping[str, str]) -> dict[str, Any]:
+    return {name: given[variable] for variable, name in VARIABLES.items() if variable in given}
+
+
+def session_keywords(config: BuildConfig) -> dict[str, Any]:
+    return {row.session: list(value) for _, row, value in changed(config) if row.session}
 
 
 def builder_settings(config: BuildConfig) -> dict[str, Any]:
     """The value for each member of TensorRT's API, such as "BuilderFlag.FP16"."""
-    return {builder_member(row, value): "{}" in row.builder or value for _, row, value in changed(config)}
+    rows = [(row, value) for _, row, value in changed(config) if row.builder]
+    return {builder_member(row, value): "{}" in row.builder or value for row, value in rows}
 
 
 def builder_member(row: Flag, value: object) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..core.errors import InputError
@@ -15,6 +15,14 @@ TYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"} | {
     name: name for name in ("fp8", "int8", "uint8", "int32", "int64", "bool")
 }
 TACTIC_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
+# By their names in TensorRT's API, with trtexec's.
+PREVIEW_FEATURES = {
+    "ALIASED_PLUGIN_IO_10_03": "aliasedPluginIO1003",
+    "RUNTIME_ACTIVATION_RESIZE_10_10": "runtimeActivationResize",
+    "FASTER_DYNAMIC_SHAPES_0805": "fasterDynamicShapes0805",
+    "DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805": "disableExternalTacticSourcesForCore0805",
+    "PROFILE_SHARING_0806": "profileSharing0806",
+}
 
 
 def parse_size(size: str | int, flag: str) -> int:
@@ -71,14 +79,52 @@ def type_for(name: str, types: Mapping[str, str]) -> str | None:
     return types.get(max((key for key in types if "*" in key and matches(key, name)), key=len, default=""))
 
 
-def parse_tactic_sources(spec: str | Mapping[str, bool], flag: str) -> dict[str, bool]:
-    """Read changes to the default sources, as in trtexec's `+CUBLAS,-CUDNN`."""
-    text = spec if isinstance(spec, str) else tactic_sources_text(spec)
-    items = text.upper().replace("CUBLASLT", "CUBLAS_LT").replace(" ", "").split(",")
-    if not all(item[1:] in TACTIC_SOURCES and item[0] in "+-" for item in items):
-        raise InputError(f"{flag} cannot be {quoted(text)}. Put + or - before any of {listing(TACTIC_SOURCES)}.")
-    return {item[1:]: item[0] == "+" for item in items}
+def switches(names: Collection[str]) -> Callable[[str | Mapping[str, bool], str], dict[str, bool]]:
+    """A reader of changes to the defaults, as in trtexec's `+CUBLAS,-CUDNN`."""
+
+    def parse(spec: str | Mapping[str, bool], flag: str) -> dict[str, bool]:
+        text = spec if isinstance(spec, str) else switches_text(spec)
+        items = text.upper().replace("CUBLASLT", "CUBLAS_LT").replace(" ", "").split(",")
+        if not all(item[1:] in names and item[0] in "+-" for item in items):
+            raise InputError(f"{flag} cannot be {quoted(text)}. Put + or - before any of {listing(names)}.")
+        return {item[1:]: item[0] == "+" for item in items}
+
+    return parse
 
 
-def tactic_sources_text(sources: Mapping[str, bool]) -> str:
-    return ",".join("-+"[on] + name for name, on in sources.items())
+def switches_text(changes: Mapping[str, bool]) -> str:
+    return ",".join("-+"[on] + name for name, on in changes.items())
+
+
+def parse_count(count: str | int, flag: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", str(count)):
+        raise InputError(f"{flag} cannot be {quoted(str(count))}. Give a whole number of 0 or more.")
+    return int(count)
+
+
+def parse_text(text: str, flag: str) -> str:
+    return " ".join(text.split())
+
+
+def parse_route(route: str, flag: str) -> str:
+    return " ".join(_items(route.split(), r"-[\w:.-]+=\S+", flag, "'-slice_fusion=off -copy_ppg=off'"))
+
+
+def parse_names(names: str | Sequence[str], flag: str) -> tuple[str, ...]:
+    return _items(names, r"\w+", flag, "ConvAddFusion,GemmSumFusion")
+
+
+def parse_tactics(tactics: str | Sequence[str], flag: str) -> tuple[str, ...]:
+    """In the form in which the engine inspector shows them."""
+    return tuple(f"0x{int(item, 16):016x}" for item in _items(tactics, "0x[0-9a-fA-F]{1,16}", flag, "0x1f,0x2a"))
+
+
+def parse_capabilities(numbers: str | Sequence[str], flag: str) -> tuple[str, ...]:
+    return tuple(item.replace(".", "") for item in _items(numbers, r"[0-9]{1,2}\.?[0-9]", flag, "75,86,120"))
+
+
+def _items(given: str | Sequence[str], pattern: str, flag: str, example: str) -> tuple[str, ...]:
+    items = tuple(item.strip() for item in (given.split(",") if isinstance(given, str) else map(str, given)))
+    if wrong := [item for item in items if not re.fullmatch(pattern, item)]:
+        raise InputError(f"{flag} cannot hold {quoted(wrong[0])}. Write it as in {example}.")
+    return items

@@ -73,6 +73,10 @@ class Dataset(Sequence[Case]):
         self.shapes.append({name: array.shape for name, array in feeds.items()})
         return len(self) - 1
 
+    def with_samples(self, samples: Sequence[StoredSample]) -> Dataset:
+        """Other samples of the same model, within the same bounds."""
+        return Dataset(self.graph, self._file, samples, self._given)
+
     def __len__(self) -> int:
         return len(self.names)
 

@@ -20,7 +20,6 @@ from ..backends.result import Result, ScriptResult
 from ..backends.runtime import Runtime
 from ..backends.worker import Worker
 from ..config.build import BuildConfig, held_in_fp32
-from ..config.disabled import disabled
 from ..core.text import quoted
 from ..model.build_config import for_graph, with_quantized_flags
 from ..model.graph import Graph
@@ -215,7 +214,7 @@ class Prober:
         least = min(request.runs or self._runs, self._runs)
         return Job(
             str(model),
-            self.runtime.worker_config(config, profile) | disabled(config),
+            self.runtime.worker_config(config, profile),
             samples,
             results=f"{folder}-results",
             engine=str(request.engine) if request.engine else None,
