@@ -1,11 +1,11 @@
-"""What rewrites may assume of a model's tensors: only what holds for every input that the workaround must suit."""
+"""What rewrites may assume of a model's tensors: only what holds for every input that the model accepts."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,52 +17,59 @@ from ..model.spec import TensorSpec
 from ..model.values import Value
 from ..reference.kernels import CannotRun
 from ..reference.recording import Recording
-from ..reference.walk import Reference, given
+from ..reference.walk import Reference
+from .inference import Fact, InferredTensors
 from .rewrite import shape_operands
+from .sizes import Shape, named, symbol
 
 
-class RecordedTensors:
-    """`others` are the other samples and the ends of the profile. With None, a size is fixed only if ONNX infers it."""
+class RecordedTensors(InferredTensors):
+    """Inference decides what is fixed. The recording gives the types, the constants and what inference leaves open.
 
-    def __init__(self, recording: Recording, reference: Reference, others: Sequence[Case] | None) -> None:
-        self.graph = recording.graph
+    To let rewrites rely on a sample's sizes, record a graph whose inputs have just those sizes.
+    """
+
+    def __init__(self, recording: Recording, reference: Reference, others: object = None) -> None:
         self.recording = recording
         self._reference = reference
-        self._others = others
+        self._fixed_sequences: set[str] = set()
+        graph = recording.graph
+        given = {name: Fact.of(array) for name, array in graph.weights.items()}
+        # TensorRT requires axes of one name to be equal, so they share a symbol, unless the sample shows otherwise.
+        symbols: dict[object, str] = defaultdict(symbol)
+        for spec in map(TensorSpec.of, graph.inputs):
+            dtype, shape = recording.outline(spec.name)
+            declared = spec.shape if spec.shape is not None and len(spec.shape) == len(shape or ()) else None
+            pairs = zip(declared or [None] * len(shape or ()), shape or (), strict=True)
+            sizes = (size if name == size else symbols[name, size] if name else symbol() for name, size in pairs)
+            given[spec.name] = Fact(dtype, tuple(sizes))
+        super().__init__(graph, graph.nodes, self, given)
 
-    @cached_property
+    @property
     def proven(self) -> RecordedTensors:
-        return RecordedTensors(self.recording, self._reference, None) if self.graph.dynamic else self
+        return self
 
     def knows(self, node: Node) -> bool:
         """A node that an earlier rewrite made has tensors that were not recorded."""
         graph = self.graph
         return all(name in graph.producer or name in graph.consumers for name in (*node.inputs, *node.outputs))
 
+    def fact(self, name: str) -> Fact:
+        self.recording.outline(name)  # Raises KeyError for a name that the model lacks.
+        return super().fact(name)
+
     def dtype(self, name: str) -> np.dtype:
         return self.recording.outline(name)[0]
 
     def shape(self, name: str) -> tuple[int | None, ...] | None:
-        shape = self.recording.outline(name)[1]
-        if shape is None:
-            return None
-        if name not in self.graph.weights and (self._others is None or name in self._data_shaped):
-            inferred = self._inferred.get(name) or ()
-            inferred = inferred if len(inferred) == len(shape) else (None,) * len(shape)
-            return tuple(size if size == known else None for size, known in zip(shape, inferred, strict=True))
-        varying = self._varying[0].get(name, ())
-        return tuple(None if axis in varying else size for axis, size in enumerate(shape))
-
-    def constant(self, name: str) -> np.ndarray | None:
-        same = self._others is not None and self.follows_shapes(name) and name not in self._varying[1]
-        fixed = same or name in self.recording.constant
-        return self.sample(name) if fixed and self.recording.outline(name)[1] is not None else None
+        recorded, known = self.recording.outline(name)[1], super().shape(name)
+        return (None,) * len(recorded) if known is None and recorded is not None else known
 
     def sample(self, name: str) -> np.ndarray:
         return self.recording.lookup(name).narrow()
 
     def follows_shapes(self, name: str) -> bool:
-        return name in self.recording.constant or (name in self.recording.static and name not in self._data_shaped)
+        return bool(self.fact(name).value) or (name in self.recording.static and name not in self._data_shaped)
 
     def evaluate(self, graph: Graph, names: Sequence[str], given: Mapping[str, np.ndarray]) -> list[np.ndarray] | None:
         drawn = {name: self.sample(name) for node in self.recording.random for name in node.outputs}
@@ -74,12 +81,55 @@ class RecordedTensors:
             return None
         return [values[name].data for name in names]
 
-    @cached_property
-    def _inferred(self) -> dict[str, tuple[int | str | None, ...] | None]:
-        return {
-            spec.name: spec.shape
-            for spec in (*map(TensorSpec.of, self.graph.inputs), *self.recording.inferred.values())
-        }
+    def _infer(self, node: Node) -> list[Fact]:
+        recorded = [Fact(*self.recording.outline(name)) for name in node.outputs]
+        constant = node not in self.recording.uncheckable_nodes and all(
+            self.fact(name).value or name in self.recording.constant for name in node.inputs
+        )
+        if constant or self._shapes_are_fixed(node):
+            self._fixed_sequences.update(name for name in node.outputs if self.recording.outline(name)[1] is None)
+            facts = recorded
+        else:
+            facts = list(map(partial(self._checked, node), node.outputs, self._outlines(node), recorded))
+        if not constant:
+            return self._with_items(node, facts)
+        return [
+            fact if fact.shape is None else fact._replace(value=partial(self.sample, name))
+            for name, fact in zip(node.outputs, facts, strict=True)
+        ]
+
+    def _shapes_are_fixed(self, node: Node) -> bool:
+        """Whether the node reads the same shapes on every run, and no value that could decide a shape."""
+        if node.op_type in DATA_SHAPED or node.bodies or self.graph.function(node.proto) is not None:
+            return False
+        for name in node.inputs:
+            fact = self.fact(name)
+            setting = not node.domain and fact.dtype.kind in "iu" and len(fact.shape or ()) < 2
+            if not (fact.static or name in self._fixed_sequences):
+                return False
+            if not fact.value and fact.shape is not None and (setting or name in shape_operands(node)):
+                return False
+        return True
+
+    def _checked(self, node: Node, name: str, inferred: Fact, recorded: Fact) -> Fact:
+        """The inferred sizes that the recording bears out."""
+        shape = self._declared(name) if node.domain and inferred.shape is None else inferred.shape
+        if recorded.shape is None or (shape is None and self._rank_varies(node)):
+            return Fact(recorded.dtype)
+        if shape is None or len(shape) != len(recorded.shape):
+            shape = (None,) * len(recorded.shape)
+        pairs = zip(shape, recorded.shape, strict=True)
+        checked = tuple(named(size if isinstance(size, str) or size == seen else None) for size, seen in pairs)
+        return inferred._replace(dtype=recorded.dtype) if checked == inferred.shape else Fact(recorded.dtype, checked)
+
+    def _declared(self, name: str) -> Shape | None:
+        """ONNX infers nothing of other domains' operators. A declaration with a named size is no mere trace."""
+        shape = TensorSpec.of(self.graph.declared[name]).shape if name in self.graph.declared else None
+        return shape if shape and any(isinstance(size, str) for size in shape) else None
+
+    def _rank_varies(self, node: Node) -> bool:
+        tensors = [name for name in node.inputs if self.recording.outline(name)[1] is not None]
+        return node.op_type in ("If", "Squeeze") or any(self.fact(name).shape is None for name in tensors)
 
     @cached_property
     def _data_shaped(self) -> set[str]:
@@ -92,30 +142,6 @@ class RecordedTensors:
             or (node.op_type in DATA_SHAPED and not static.issuperset(node.inputs))
         ]
         return {name for node in self.graph.descendants(sources) for name in node.outputs}
-
-    @cached_property
-    def _varying(self) -> tuple[dict[str, set[int]], set[str]]:
-        """The axes of each tensor that differ in another case, and the shape-derived tensors whose values do."""
-        axes: dict[str, set[int]] = {}
-        values = set()
-        seen = [[array.shape for array in self.recording.case.feeds.values()]]
-        for case in self._others or ():
-            if (shapes := [array.shape for array in case.feeds.values()]) in seen:
-                continue
-            seen.append(shapes)
-            walk = self._reference.walk(self.graph, self.graph.nodes, given(Case(self.graph, case.feeds)))
-            feeds = {name: Value.of(array) for name, array in case.feeds.items()}
-            for outputs in itertools.chain([feeds], (outputs for _, outputs in walk)):
-                for name, value in outputs.items():
-                    if (mine := self.recording.outline(name)[1]) is None:
-                        continue
-                    theirs = value.data.shape if value.data.ndim == len(mine) else [None] * len(mine)
-                    axes.setdefault(name, set()).update(axis for axis, size in enumerate(mine) if size != theirs[axis])
-                    if name in self.recording.static and not np.array_equal(
-                        value.data, self.recording.lookup(name).data
-                    ):
-                        values.add(name)
-        return axes, values
 
 
 def profile_corners(case: Case, reference: Reference) -> list[Case]:
