@@ -112,7 +112,8 @@ class Builder:
         self._nodes = outer
 
     def cast(self, tensor: gs.Variable, dtype: Any) -> gs.Variable:
-        if tensor.dtype == dtype:
+        # To numpy, None equals float64.
+        if tensor.dtype is not None and tensor.dtype == dtype:
             return tensor
         result = self.Cast(tensor, to=element_type(np.dtype(dtype)))
         result.dtype = np.dtype(dtype)

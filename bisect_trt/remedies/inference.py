@@ -209,7 +209,7 @@ class InferredTensors:
         return [
             fact._replace(items=items)
             if any(item is None or isinstance(item, str) for item in items.flat) or fact.dtype is None
-            else Fact.of(items.astype(fact.dtype))
+            else Fact.of(np.array(items.tolist()).reshape(items.shape).astype(fact.dtype))
             for fact, items in zip(facts, (np.asarray(result, object) for result in results), strict=True)
         ]
 

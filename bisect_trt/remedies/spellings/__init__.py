@@ -9,20 +9,23 @@ from .omit_defaults import omit_defaults
 from .pad_explicitly import pad_explicitly
 from .respell import expand_bodies, older_forms, older_opset
 from .spell_defaults import spell_defaults
-from .take_branch import force_branch, take_constant_branch
+from .take_branch import flatten_branches, force_branch, take_constant_branch
+from .widen_types import widen_operands, widen_types
 
 REWRITES = (
     declare_shapes,
     take_constant_branch,
+    force_branch,
+    widen_types,
     fold_into_bodies,
+    flatten_branches,
     older_forms,
     omit_defaults,
     expand_bodies,
     older_opset,
-    force_branch(False),
-    force_branch(True),
     pad_explicitly,
     fold_constants,
+    widen_operands,
     spell_defaults,
     inline_functions,
     newer_opset,

@@ -1,4 +1,4 @@
-"""Definitions that take the place of ONNX's function bodies, where those crash a parser or lose digits."""
+"""Definitions of operators for which ONNX has no function body, or one that crashes a parser or loses digits."""
 
 from __future__ import annotations
 
@@ -127,8 +127,45 @@ def _group_normalization(node: gs.Node, b: Builder) -> gs.Variable | None:
     return b.Reshape(b.Add(b.Mul(rows, b.Unsqueeze(scale, axes=[1])), b.Unsqueeze(bias, axes=[1])), b.Shape(x))
 
 
+def _batch_normalization(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
+    """In training mode, which normalises by the batch's own statistics."""
+    x, scale, bias, *running = node.inputs
+    if not node.attrs.get("training_mode") or x.shape is None:
+        return None
+    mean, deviation, variance = _moments(b, _stashed(node, b), [0, *range(2, len(x.shape))])
+    normal = b.cast(b.Div(deviation, b.Sqrt(b.Add(variance, node.attrs.get("epsilon", 1e-5)))), x.dtype)
+    scale, bias = (b.Reshape(b.cast(item, x.dtype), [-1] + [1] * (len(x.shape) - 2)) for item in (scale, bias))
+    momentum = node.attrs.get("momentum", 0.9)
+    updated = (
+        b.Add(b.Mul(old, momentum), b.Mul(b.cast(b.Reshape(new, [-1]), old.dtype), 1 - momentum))
+        for old, new in zip(running, (mean, variance), strict=True)
+    )
+    return [b.Add(b.Mul(normal, scale), bias), *updated]
+
+
+def _dropout(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
+    """One that drops nothing."""
+    x, ratio, training = b.inputs(node, 3)
+    if training is not None and b.value(training) != 0 and b.value(ratio) != 0:
+        return None
+    return [x, b.Expand(True, b.Shape(x))]
+
+
+def _matrix_product(node: gs.Node, b: Builder) -> gs.Variable | None:
+    """With a vector, which counts as a row on the left and as a column on the right."""
+    left, right = node.inputs
+    if left.shape is None or right.shape is None or 1 not in (len(left.shape), len(right.shape)):
+        return None
+    row, column = len(left.shape) == 1, len(right.shape) == 1
+    left, right = b.Unsqueeze(left, axes=[0]) if row else left, b.Unsqueeze(right, axes=[1]) if column else right
+    return b.Squeeze(b.MatMul(left, right), axes=[-2] * row + [-1] * column)
+
+
 DEFINITIONS: dict[str, Replace] = {
     "Attention": _attention,
+    "BatchNormalization": _batch_normalization,
+    "Dropout": _dropout,
     "GroupNormalization": _group_normalization,
     "LayerNormalization": _layer_normalization,
+    "MatMul": _matrix_product,
 }

@@ -123,6 +123,15 @@ def _sign(node: gs.Node, b: Builder) -> gs.Variable | None:
     return b.Sub(b.cast(b.Greater(x, 0), x.dtype), b.cast(b.Less(x, 0), x.dtype))
 
 
+def _mod(node: gs.Node, b: Builder) -> gs.Variable | None:
+    """Of floats, with the sign of the divisor."""
+    x, divisor = node.inputs
+    if node.attrs.get("fmod") or x.dtype is None or x.dtype.kind in "iu":
+        return None
+    rest = b.Mod(x, divisor, fmod=1)
+    return b.Where(b.Less(b.Mul(rest, b.Sign(divisor)), 0), b.Add(rest, divisor), rest)
+
+
 def _reduce(node: gs.Node, b: Builder) -> gs.Variable | None:
     x, given = b.inputs(node, 2)
     axes = node.attrs.get("axes", []) if given is None else b.value(given)
@@ -153,6 +162,7 @@ def _dft(node: gs.Node, b: Builder) -> gs.Variable | None:
 # These are valid in the model's own opset.
 OLDER_FORMS: dict[str, Replace] = {
     "CastLike": _cast_like,
+    "Mod": _mod,
     "Pad": _pad,
     "Reshape": _reshape,
     "Resize": _resize,

@@ -67,8 +67,6 @@ def _takes_values(node: Node, schema: onnx.defs.OpSchema, tensors: Tensors) -> b
         return False
     if node.op_type == "GridSample" and len(tensors.shape(node.slots[0]) or ()) != 4:
         return False
-    if node.op_type == "Mod" and not node.attribute("fmod") and tensors.dtype(node.slots[0]) in ("f2", "f4", "f8"):
-        return False
     for names, formals in ((node.slots, schema.inputs), (node.proto.output, schema.outputs)):
         for slot, name in enumerate(names):
             allowed = formals[min(slot, len(formals) - 1)].types

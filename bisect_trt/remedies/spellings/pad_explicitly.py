@@ -10,14 +10,29 @@ from ..builder import Builder, node_rewrite
 def pad_explicitly(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
     attrs = node.attrs
     auto_pad, ceil_mode = attrs.pop("auto_pad", ""), attrs.pop("ceil_mode", 0)
-    sizes = node.inputs[0].shape[2:], node.outputs[0].shape[2:], attrs.get("kernel_shape") or node.inputs[1].shape[2:]
+    kernel = attrs.get("kernel_shape") or node.inputs[1].shape[2:]
     # An average that counts padding does not count the overhang of ceil_mode.
     counts_overhang = ceil_mode and attrs.get("count_include_pad")
-    if not (ceil_mode or auto_pad.startswith("SAME")) or counts_overhang or any(None in shape for shape in sizes):
+    if not (ceil_mode or auto_pad.startswith("SAME")) or counts_overhang or None in kernel:
         return None
-    before, after, kernel = map(np.array, sizes)
-    total = (after - 1) * attrs.get("strides", 1) + (kernel - 1) * attrs.get("dilations", 1) + 1 - before
-    halves = {"SAME_UPPER": total.clip(0) // 2, "SAME_LOWER": (total.clip(0) + 1) // 2}
-    starts = halves.get(auto_pad, np.array(attrs.get("pads", 0 * total)[: len(total)]))
-    attrs["pads"] = [*starts, *(total - starts).clip(0)]
+    windows = (np.array(kernel) - 1) * attrs.get("dilations", 1) + 1
+    strides, given = (
+        attrs.get("strides", [1] * len(kernel)),
+        np.reshape(attrs.get("pads", [0, 0] * len(kernel)), (2, -1)),
+    )
+    pads = []
+    for axis, (window, stride, (start, end)) in enumerate(zip(windows, strides, given.T, strict=True), 2):
+        before, after = node.inputs[0].shape[axis], node.outputs[0].shape[axis]
+        if before is not None and after is not None:
+            total = (after - 1) * stride + window - before
+        elif stride == 1 and auto_pad.startswith("SAME"):
+            total = window - 1
+        elif not auto_pad.startswith("SAME") and end + stride - 1 < window:
+            # This rounds up at any size, and no window starts in the padding, where ceil_mode would drop it.
+            total = start + end + stride - 1
+        else:
+            return None
+        start = {"SAME_UPPER": max(total, 0) // 2, "SAME_LOWER": (max(total, 0) + 1) // 2}.get(auto_pad, start)
+        pads.append((start, max(total - start, 0)))
+    attrs["pads"] = np.transpose(pads).ravel().tolist()
     return b.keep(node)

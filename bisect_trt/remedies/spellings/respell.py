@@ -74,7 +74,10 @@ def _lowered(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
 
 def _has_body(node: Node, graph: Graph) -> bool:
     schema = graph.schema(node)
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+    # That body quantises by a scale that it computes, which no parser takes.
+    if schema is None or node.op_type == "DynamicQuantizeLinear":
+        return False
+    return node.op_type in DEFINITIONS or schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
 
 def _is_recent(node: Node) -> bool:
