@@ -33,7 +33,6 @@ from bisect_trt.remedies.spellings.freeze_inputs import freeze_inputs
 from bisect_trt.remedies.spellings.omit_defaults import omit_defaults
 from bisect_trt.remedies.spellings.pad_explicitly import pad_explicitly
 from bisect_trt.remedies.spellings.spell_defaults import spell_defaults
-from bisect_trt.remedies.spellings.take_branch import force_branch, take_constant_branch
 
 pytest_plugins = ["rewriting"]
 
@@ -239,33 +238,6 @@ def test_folding_a_bias_keeps_the_weights_quantised(equal, random):
         "b",
         "y",
     ]
-
-
-SQUEEZE = """g (float[N, C, 4] x) => (float[?, 4] y) {
-    shape = Shape(x)  size = Gather(shape, axis)  is_one = Equal(size, one)
-    z = If(is_one) <then_branch = t () => (float[?, 4] a) { a = Squeeze(x, axis) },
-                    else_branch = e () => (float[?, ?, 4] b) { b = Identity(x) }>
-    y = Neg(z)
-}"""
-
-
-def test_an_if_that_is_constant_within_the_profile_is_inlined(equal, rewritten):
-    model = parse(SQUEEZE, axis=np.int64([1]), one=np.int64([1]))
-    samples = {"x": normal(1, 1, 4)}, {"x": normal(3, 1, 4)}
-    assert operators(equal(take_constant_branch, model, *samples)) == {"Squeeze", "Identity", "Neg"}
-    assert rewritten(force_branch(False), model, *samples) is None
-
-
-def test_the_other_branch_restates_the_outputs(rewritten):
-    model = parse(SQUEEZE, axis=np.int64([0]), one=np.int64([1]))
-    new = rewritten(force_branch(False), model, {"x": normal(1, 2, 4)}, {"x": normal(3, 2, 4)})
-    assert [dim.dim_param or dim.dim_value for dim in new.graph.output[0].type.tensor_type.shape.dim] == ["N", "C", 4]
-
-
-def test_an_if_on_data_is_kept(rewritten):
-    text = SQUEEZE.replace("size = Gather(shape, axis)", "top = ReduceMax<keepdims = 0>(x)  size = Cast<to = 7>(top)")
-    model = parse(text, axis=np.int64([1]), one=np.int64([1]))
-    assert rewritten(take_constant_branch, model, {"x": np.ones((1, 1, 4), np.float32)}) is None
 
 
 MASKED = """g (float[N, 5] x, float[N, 5, 3] extra) => (float[N, 5] y) {

@@ -12,16 +12,7 @@ from onnx import helper, numpy_helper
 from ..core.results import NodeRef
 from .graph import Graph, Node
 from .inline import expand_call, with_opsets
-
-
-class Names(set[str]):
-    def fresh(self, name: str) -> str:
-        """Take this name or, if it is taken, a numbered one."""
-        chosen, number = name, len(self)
-        while chosen in self:
-            chosen, number = f"{name}_{number}", number + 1
-        self.add(chosen)
-        return chosen
+from .rename import Names
 
 
 def flatten(graph: Graph) -> tuple[Graph, dict[str, NodeRef]]:

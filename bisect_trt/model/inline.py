@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from .graph import Graph, Node, subgraphs
-from .rename import rename_in_node
+from .rename import Names, rename_in_node
 
 
 def expand_call(call: Node, function: onnx.FunctionProto, header: onnx.ModelProto) -> Graph:
@@ -31,13 +31,20 @@ def expand_call(call: Node, function: onnx.FunctionProto, header: onnx.ModelProt
 
 
 def inline_calls(graph: Graph, nodes: Iterable[Node]) -> Graph | None:
-    """The graph with the calls among these nodes expanded, one level deep. None if there is none."""
-    calls = {node: inlined(node, found, graph.header) for node in nodes if (found := graph.function(node.proto))}
+    """The graph with the calls among these nodes expanded, one level deep. None if there is none.
+
+    An inner node keeps the name that the user knows, unless that is taken.
+    """
+    calls = {node: expand_call(node, found, graph.header) for node in nodes if (found := graph.function(node.proto))}
     if not calls:
         return None
+    taken, inner = Names(node.name for node in graph.nodes), {}
+    for call, body in calls.items():
+        names = [taken.fresh(f"{call.name}/{node.name}" if node.name in taken else node.name) for node in body.nodes]
+        inner[call] = list(map(_named, body.nodes, names))
     return dataclasses.replace(
         graph,
-        nodes=[new for node in graph.nodes for new in (calls[node].nodes if node in calls else [node])],
+        nodes=[new for node in graph.nodes for new in inner.get(node, [node])],
         header=functools.reduce(with_opsets, (body.header for body in calls.values()), graph.header),
     )
 

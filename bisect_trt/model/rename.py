@@ -10,6 +10,16 @@ from .case import Case
 from .graph import Graph, subgraphs
 
 
+class Names(set[str]):
+    def fresh(self, name: str) -> str:
+        """Take this name or, if it is taken, a numbered one."""
+        chosen, number = name, len(self)
+        while chosen in self:
+            chosen, number = f"{name}_{number}", number + 1
+        self.add(chosen)
+        return chosen
+
+
 def rename_in_node(proto: onnx.NodeProto, rename: Callable[[str], str]) -> None:
     for names in (proto.input, proto.output):
         names[:] = [name and rename(name) for name in names]

@@ -3,10 +3,13 @@
 TensorRT 8.6 cannot take a convolution's `kernel_shape` from weights that a DequantizeLinear gives.
 """
 
+from functools import partial
+
+import numpy as np
 import onnx
 
 from ...model.graph import Graph, Node, nested_nodes
-from ..rewrite import Tensors, replaced, rewrite
+from ..rewrite import Tensors, is_breakdown, replaced, rewrite
 
 
 @rewrite("Spelt out the default attributes of {}.")
@@ -25,3 +28,25 @@ def spell_defaults(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph |
 
     spelt = {node: node.edited(spell) for node in nodes}
     return replaced(graph, {node: [new] for node, new in spelt.items() if new.proto != node.proto})
+
+
+@rewrite("Gave {} the condition that it left out.", suits=is_breakdown)
+def spell_loop_condition(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
+    """TensorRT-RTX cannot parse a body that reads the condition of a Loop that has none."""
+    true = {
+        node: f"{node.name}/condition" for node in nodes if node.op_type == "Loop" and _passes_on_no_condition(node)
+    }
+
+    def spell(proto: onnx.NodeProto, name: str) -> None:
+        proto.input[1:2] = [name]
+
+    spelt = {node: [node.edited(partial(spell, name=name))] for node, name in true.items()}
+    return replaced(graph, spelt, dict.fromkeys(true.values(), np.array(True)))
+
+
+def _passes_on_no_condition(loop: Node) -> bool:
+    body = loop.bodies["body"]
+    copies = [
+        proto.output[0] for proto in body.node if proto.op_type == "Identity" and proto.input[0] == body.input[1].name
+    ]
+    return not any(loop.slots[1:2]) and body.output[0].name in (body.input[1].name, *copies)

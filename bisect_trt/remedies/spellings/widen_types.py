@@ -66,15 +66,21 @@ def widen_types(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | No
         return None
     selects = all(proto.op_type in {*_SELECTING, "Cast"} for proto in graph.reached(node.proto for node in region))
     carrier = FLOAT32 if selects and dtype.itemsize == 1 else _CARRIERS[dtype]
-    result = _Carrier(dtype, carrier).model(graph, region, tensors)
-    return result if is_consistent(result) or not is_consistent(graph) else None
+    return _if_typed(_Carrier(dtype, carrier).model(graph, region, tensors), graph)
 
 
 @rewrite("Computed {} in a wider type, and cast the result back.", suits=is_breakdown)
 def widen_operands(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     """For bool and 16-bit floats, which TensorRT has, though not for every operator."""
-    plain = [node for node in nodes if not node.domain and not node.bodies and graph.schema(node)]
-    return Builder(graph, tensors).replace([node for node in plain if "Cast" not in node.op_type], _in_wider_type)
+    plain = [
+        node for node in nodes if not (node.domain or node.bodies or "Cast" in node.op_type) and graph.schema(node)
+    ]
+    return _if_typed(Builder(graph, tensors).replace(plain, _in_wider_type), graph)
+
+
+def _if_typed(result: Graph | None, original: Graph) -> Graph | None:
+    """An operator may not take the wider type, or may give a type of its own."""
+    return result if result and (is_consistent(result) or not is_consistent(original)) else None
 
 
 def _in_wider_type(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
@@ -82,7 +88,8 @@ def _in_wider_type(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
     wider = {}
     for slot, tensor in enumerate(node.inputs):
         formal = schema.inputs[min(slot, len(schema.inputs) - 1)]
-        wide = _INT32 if tensor.dtype == bool else FLOAT32 if tensor.dtype in HALF_TYPES else None
+        as_number = tensor.dtype == bool and node.op in _SELECTING
+        wide = _INT32 if as_number else FLOAT32 if tensor.dtype in HALF_TYPES else None
         if tensor.name and wide is not None and type_name(element_type(wide)) in formal.types:
             node.inputs[slot], wider[formal.type_str] = b.cast(tensor, wide), wide
     if not wider:
@@ -169,7 +176,9 @@ class _Carrier:
     def _body(self, body: Graph, tensors: Tensors) -> Graph:
         names = _having(self.dtype, body.nodes, tensors)
         names.update(
-            spec.name for spec in map(TensorSpec.of, (*body.inputs, *body.outputs)) if str(spec.dtype) == str(self.dtype)
+            spec.name
+            for spec in map(TensorSpec.of, (*body.inputs, *body.outputs))
+            if str(spec.dtype) == str(self.dtype)
         )
         nodes = [node for node in body.nodes if self.dtype in _types(node, body, tensors)]
         inputs, outputs = (
@@ -224,13 +233,14 @@ class _Carrier:
             b.cast(x, _INT32) if dtype in _CARRIERS and dtype.kind != "f" and x.dtype == FLOAT32 else x, dtype
         )
 
-    def _shifted(self, node: gs.Node, b: Builder) -> gs.Variable | None:
-        if self.dtype.kind != "u":
-            return None
+    def _shifted(self, node: gs.Node, b: Builder) -> gs.Variable:
         x, amount = node.inputs
         bits = 8 * self.dtype.itemsize
-        power = b.Gather(b.constant(2 ** np.arange(bits + 1), self.wide), b.Min(amount, bits))
-        return self._wrapped(b, b.Mul(x, power)) if node.attrs["direction"] == "LEFT" else b.Div(x, power)
+        # A negative amount shifts all bits out, and the index -1 gives just that.
+        power = b.Gather(b.constant(2 ** np.arange(bits + 1), self.wide), b.Max(b.Min(amount, bits), -1))
+        if node.attrs["direction"] == "LEFT":
+            return self._wrapped(b, b.Mul(x, power))
+        return b.Div(b.Sub(x, b.Mod(x, power)), power)
 
     def _wrapped(self, b: Builder, x: gs.Variable) -> gs.Variable:
         limits = np.iinfo(self.dtype)
