@@ -1,0 +1,1 @@
+"""Does a model that is fed its own outputs stay right, step after step?"""
