@@ -19,12 +19,20 @@ from bisect_trt import InputError, Options, load_report
 from bisect_trt.api import bisect_with
 from bisect_trt.compare.metrics import relative_error
 from bisect_trt.config.build import BuildConfig
+from bisect_trt.core.clock import Clock
+from bisect_trt.core.formats import FP16
+from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
 from bisect_trt.model.precision import to_half
 from bisect_trt.model.save import to_model
 from bisect_trt.model.values import FLOAT16
+from bisect_trt.reference.precision import Precision
+from bisect_trt.reference.ranges import Narrowing
+from bisect_trt.reference.rounding import HalfRounding
+from bisect_trt.reference.walk import Reference
 from bisect_trt.report.viewer.ranges import ranges_text
 from bisect_trt.run.commands import execute
+from bisect_trt.studies.precision import largest
 from bisect_trt.studies.precision.proof import weakly_typed_config
 
 STRICT = [{"strict": True}]
@@ -187,6 +195,115 @@ def test_an_overflow_that_does_no_harm_keeps_no_node(study):
     text = "g (float[64] x) => (float[64] y) { cube = Pow(x, three)  y = Tanh(cube) }"
     report = study(parse(text, three=np.float32(3)), {"x": normal(64, scale=100)})
     assert (report.exit_status, report.workaround, report.precision.kept) == (0, None, [])
+
+
+def test_a_plan_leaves_no_overflow_even_where_the_budget_would_bear_it(study):
+    text = f"""g (float[4, 32] x, float[256, 32] z) => (float[4, 32] unit1, float[256, 32] y) {{
+        {norm(1, "x")} {norm(2, "z")} y = Add(unit2, lift) }}"""
+    feeds = {"x": normal(4, 32, scale=1e3), "z": normal(256, 32) * np.float32([[1e3]] + [[1]] * 255)}
+    report = study(parse(text, two=np.float32(2), lift=np.float32(10)), feeds)
+    assert {"square2", "mean2"} <= set(kept(report))
+    tensors = ReferenceEvaluator(onnx.load(report.directory / "workaround.onnx")).run(None, feeds, intermediate=True)
+    assert all(np.isfinite(array).all() for array in tensors.values() if array is not None)
+
+
+# The constants are past 65,504, so every model that starts with these nodes needs a plan.
+SCALED = "a = Mul(x, g)  n = Div(a, h)"
+LARGE = {"g": np.float32(2e5), "h": np.float32(1e5)}
+
+
+def test_a_mask_keeps_no_node_unless_it_overflows(study):
+    text = f"""g (float[4, 8] x, float[4, 8] scores, bool[4, 8] hide) => (float[4, 8] n, float[4, 8] y) {{ {SCALED}
+        mask = Where(hide, lowest, zero)  masked = Add(scores, mask)  p = Softmax(masked)  y = Sin(p) }}"""
+    model = parse(text, **LARGE, lowest=np.float32(-3e38), zero=np.float32(0))
+    feeds = {"x": normal(4, 8), "hide": np.tile(np.arange(8) > 4, (4, 1))}
+    assert set(kept(study(model, feeds | {"scores": normal(4, 8)}))) == {"a", "n"}
+    assert "masked" in kept(study(model, feeds | {"scores": normal(4, 8) - 20}))
+
+
+def test_a_large_value_is_clipped_before_it_is_rounded(study):
+    text = f"g (float[64] x) => (float[64] y) {{ {SCALED}  c = Clip(a, low, high)  s = Sin(c)  y = Add(s, n) }}"
+    report = study(parse(text, **LARGE, low=np.float32(-1), high=np.float32(1)), {"x": normal(64)})
+    assert set(kept(report)) == {"a", "n", "c"}
+
+
+def rotary():
+    text = f"""g (float[1, T, 16] x) => (float[1, T, 16] y) {{ {SCALED}  s = Shape(x)  length = Gather(s, one)
+        steps = Range(zero, length, one)  f = Cast<to = 1>(steps)  column = Unsqueeze(f, axes)
+        angle = Mul(column, rates)  c = Cos(angle)  y = Mul(n, c) }}"""
+    rates = np.float32(1e4 ** (-np.arange(16) / 16))
+    return parse(text, **LARGE, one=np.int64(1), zero=np.int64(0), axes=[1], rates=rates)
+
+
+def test_a_plan_holds_at_the_largest_shapes_of_the_profile(study):
+    feeds = {"x": normal(1, 16, 16)}
+    assert "angle" not in kept(study(rotary(), feeds))
+    report = study(rotary(), feeds, max_shapes="x:1x4096x16")
+    assert [sample.name for sample in report.samples][1:] == ["the profile's largest shapes"]
+    assert true_error(rotary(), report, {"x": normal(1, 4096, 16, seed=1)}) < 1e-2
+
+
+def test_shapes_that_are_too_large_to_simulate_are_said_to_be(study, monkeypatch):
+    monkeypatch.setattr(largest, "_LARGEST_TENSOR", 2**12)
+    report = study(rotary(), {"x": normal(1, 16, 16)}, max_shapes="x:1x4096x16")
+    assert "too large to simulate" in " ".join(report.notices)
+
+
+def test_ids_that_pass_through_floats_stay_exact_and_a_label_need_not(study):
+    text = f"""g (float[8, 16] x, int64[512] ids) => (int64[8, 1] label, int64[512] same) {{ {SCALED}
+        t = Tanh(n)  label = ArgMax<axis = 1>(t)  f = Cast<to = 1>(ids)  m = Mul(f, one)  same = Cast<to = 7>(m) }}"""
+    feeds = {"x": normal(8, 16, scale=0.5), "ids": np.array([*range(511), 11503])}
+    report = study(parse(text, **LARGE, one=np.float32(1)), feeds, accuracy=["l2=0.1"])
+    assert (kept(report)["m"], "t" in kept(report)) == ("integers", False)
+    _, same = ReferenceEvaluator(onnx.load(report.directory / "workaround.onnx")).run(None, feeds)
+    assert same.tolist() == feeds["ids"].tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"bf16": True}])
+def test_a_plan_keeps_the_metadata_and_the_inputs_with_defaults(study, options):
+    text = f"g (float[64] x, float gain) => (float[64] y) {{ {SCALED}  b = Add(n, h)  c = Sub(b, h)  y = Mul(c, gain) }}"
+    model = parse(text, **LARGE, gain=np.float32(1))
+    onnx.helper.set_model_props(model, {"stride": "32"})
+    report = study(model, {"x": normal(64, scale=10)}, **options)
+    assert onnx.load(report.directory / "workaround.onnx").metadata_props == model.metadata_props
+    assert true_error(model, report, {"x": normal(64, scale=10), "gain": np.float32(3)[...]}) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("node", "overflows"),
+    [
+        ("LayerNormalization(x, ones)", False),
+        ("LayerNormalization<stash_type = 10>(x, ones)", True),
+        ("LpNormalization(x)", True),
+        ("ReduceL2<axes = [1]>(x)", True),
+        ("ReduceMean<axes = [1]>(x)", False),
+        ("ReduceMean<axes = [0]>(x)", True),
+    ],
+)
+def test_the_search_and_the_simulation_agree_on_what_overflows_inside(node, overflows):
+    graph = Graph.of_model(parse(f"g (float[256, 256] x) => (float[?, ?] y) {{ y = {node} }}", ones=np.ones(256, "f")))
+    reference, feeds = Reference("cpu", Clock()), {"x": 300 + normal(256, 256)}
+    reference.outputs(Case(graph, feeds), narrowing := Narrowing(Precision(half=FP16)))
+    simulated = reference.outputs(Case(to_half(graph), feeds), HalfRounding())["y"].data
+    assert (narrowing.inside is not None, not np.isfinite(simulated).all()) == (overflows, overflows)
+
+
+def test_plain_fp16_is_written_and_recommended_if_it_meets_the_budget(study):
+    model, feeds = transformer(gain=1), sentences(1)
+    report = study(model, feeds)
+    assert (report.exit_status, report.precision.recommended) == (0, "plain fp16")
+    sizes = {item.name: item.weight_bytes for item in report.precision.measurements}
+    assert sizes["fp32"] == 2 * sizes["plain fp16"]
+    written = onnx.load(report.directory / "fp16.onnx")
+    assert {tensor.data_type for tensor in written.graph.initializer} == {onnx.TensorProto.FLOAT16}
+    report = study(transformer(), feeds)
+    assert (report.precision.recommended, (report.directory / "fp16.onnx").exists()) == ("the plan", False)
+
+
+def test_a_format_that_cannot_be_studied_is_refused(study):
+    for model, feeds in ((transformer(), sentences(1)), (quantized()[0], ACTIVATIONS)):
+        with pytest.raises(InputError, match="--fp8 needs a model with"):
+            study(model, feeds, fp8=True)
 
 
 def test_bf16_is_offered_where_it_needs_no_islands(study):

@@ -26,21 +26,24 @@ from bisect_trt.probe.bench import Bench, precision_of
 from bisect_trt.probe.comparison import Judge
 from bisect_trt.probe.sides import ReferenceSide
 from bisect_trt.reference.walk import Reference
+from bisect_trt.run.ledger import Ledger
 from bisect_trt.studies.precision.engines import Engines
-from bisect_trt.studies.precision.study import PrecisionStudy, simulate
+from bisect_trt.studies.precision.setup import simulate
+from bisect_trt.studies.precision.study import PrecisionStudy
 
 
 class WeaklyTyped:
     """A builder whose plans are `loss` times further off than in true fp16, with engines of a given size.
 
     `pinned_size` is that of an engine whose flags hold layers in fp16, and None if such a build fails.
+    If it `forgets`, a plan gives zeros from its second inference on.
     """
 
     runtime, kind = TensorRT("8.6.0", members=["BuilderFlag.FP16"]), TensorRT
 
-    def __init__(self, loss=1, half_size=2**22, pinned_size=None, half_latency=1e-3):
+    def __init__(self, loss=1, half_size=2**22, pinned_size=None, half_latency=1e-3, forgets=False):
         self.loss, self.half_size, self.pinned_size, self.half_latency = loss, half_size, pinned_size, half_latency
-        self.builds, self._kept = [], {}
+        self.builds, self._kept, self.forgets = [], {}, forgets
 
     def start(self, request):
         return SimpleNamespace(done=lambda: True, result=self.run(request))
@@ -61,8 +64,12 @@ class WeaklyTyped:
             right, rounded = (ReferenceEvaluator(to_model(item)).run(None, feeds)[0] for item in graphs)
         loss = self.loss if config.layer_precisions else 1
         outputs = {"y": right + loss * (rounded - right) if config.fp16 else right}
+        later = [({"y": 0 * right}, 3)] if self.forgets and types else []
         return Result(
-            "ran", variants=[(outputs, 1)], engine_bytes=size, latency=self.half_latency if config.fp16 else 2e-3
+            "ran",
+            variants=[(outputs, 1), *later],
+            engine_bytes=size,
+            latency=self.half_latency if config.fp16 else 2e-3,
         )
 
 
@@ -75,7 +82,9 @@ def on_weakly_typed(builder, budget, tmp_path):
     judge = Judge(Reference("cpu", Clock()), precision_of(config, TensorRT))
     bench = Bench(ReferenceSide(judge.rounding), builder, judge, config, tmp_path, 2**30)
     report, repairs = Report("inconclusive", "", tmp_path), simulate(bench, cases, Budget.parse([budget]), None)
-    PrecisionStudy(report, bench, repairs, Engines(bench, repairs.simulation, False)).run(["0"])
+    ledger = Ledger(report, lambda: None)
+    for event in PrecisionStudy(bench, repairs, Engines(bench, repairs.simulation, False), tmp_path).run(["0"]):
+        ledger.take(event)
     return report
 
 
@@ -112,6 +121,11 @@ def test_holding_the_products_costs_one_build_if_it_does_not_help(tmp_path, loss
 def test_a_plan_that_is_slower_than_fp32_is_called_that(tmp_path, latency, said):
     report = on_weakly_typed(WeaklyTyped(half_latency=latency), "l2=1e-2", tmp_path)
     assert ("no faster than fp32" in " ".join(report.precision.explanation)) == said
+
+
+def test_a_plan_has_to_hold_on_repeated_inferences(tmp_path):
+    workaround = on_weakly_typed(WeaklyTyped(forgets=True), "l2=1e-2", tmp_path).workaround
+    assert (workaround.verified, workaround.model) == (False, None)
 
 
 def test_a_plan_is_corrected_for_an_engine_that_loses_more_than_the_simulation(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable
 
 import ml_dtypes
@@ -37,6 +38,12 @@ def to_half(graph: Graph, bfloat: bool = False, keep: Collection[str] = (), keep
     return converted
 
 
+def to_fp32(graph: Graph) -> Graph:
+    """A 16-bit model that computes in fp32, between the same inputs and outputs."""
+    mixed = MixedPrecision(graph, FLOAT16)
+    return mixed.convert(mixed.nodes)
+
+
 class MixedPrecision:
     """Works out once which nodes can change type, so that `convert` is quick enough to call for each trial.
 
@@ -50,7 +57,7 @@ class MixedPrecision:
         quantized = any(proto.op_type in operators.DEQUANTIZERS for proto in reached)
         opset = _FIRST_BF16_OPSET if half == BFLOAT16 else _FIRST_FP16_SCALE_OPSET if quantized else 0
         if self.graph.opsets.get("", opset) < opset:
-            self.graph, added = flatten(_with_opset(self.graph, opset))
+            self.graph, added = flatten(at_least_opset(self.graph, opset))
             self.origins = added | self.origins
         self.types = FloatTypes(self.graph, half)
         self.nodes = self.types.convertible
@@ -71,7 +78,7 @@ class MixedPrecision:
         graph, converter = self.graph, _Converter(self, keep)
         source = onnx.GraphProto(input=graph.inputs, output=graph.outputs, value_info=graph.declared.values())
         proto = converter.scope(source, (node.proto for node in graph.nodes), None if keep_ends else self.half, {})
-        passed = {name: graph.weights[name] for name in graph.output_names if name in graph.weights}
+        passed = {name: graph.weights[name] for name in (*graph.output_names, *graph.defaults) if name in graph.weights}
         return Graph.of(proto, graph.header, converter.weights | passed)
 
 
@@ -134,14 +141,17 @@ class _Converter:
     def _read(self, name: str, dtype: np.dtype | None, scope: onnx.GraphProto, casts: _Casts) -> str:
         """The name of a tensor in this type. None takes it as it comes."""
         label, own = self._made.get(name, (name, self._types.of(name)))
-        weights = self._mixed.graph.weights
-        if dtype is None or own is None or dtype == own:
-            if name in weights:
-                self.weights[name] = weights[name]
+        graph = self._mixed.graph
+        as_it_is = dtype is None or own is None or dtype == own
+        # A weight that is an input's default has to be cast, since another value may be fed.
+        constant = name in graph.weights and name not in graph.defaults
+        if name in graph.weights and (as_it_is or not constant):
+            self.weights[name] = graph.weights[name]
+        if as_it_is or dtype is None:
             return label
         if (name, dtype) not in casts:
             target = casts[name, dtype] = self._name(name, dtype)
-            if name in weights:
+            if constant:
                 self.weights[target] = self._mixed.weight(name, dtype)
             else:
                 self._cast(label, target, dtype, scope)
@@ -156,12 +166,21 @@ class _Converter:
         return target
 
 
-def _with_opset(graph: Graph, opset: int) -> Graph:
+def at_least_opset(graph: Graph, opset: int) -> Graph:
+    if graph.opsets.get("", opset) >= opset:
+        return graph
+    fed = {info.name for info in graph.inputs}
     try:
         model = version_converter.convert_version(to_model(graph, large_weights=False), opset)
     except (RuntimeError, version_converter.ConvertError, *INVALID_MODEL) as error:
         raise ConversionError(f"it needs opset {opset}, to which ONNX cannot convert it") from error
-    return Graph.of_model(model, weights_of(model, graph.weights))
+    # The converter drops metadata.
+    header = copy.deepcopy(graph.header)
+    header.ir_version = model.ir_version
+    del header.opset_import[:]
+    header.opset_import.extend(model.opset_import)
+    weights = {name: array for name, array in weights_of(model, graph.weights).items() if name not in fed}
+    return Graph.of(model.graph, header, weights)
 
 
 def _set_output_type(proto: onnx.NodeProto, dtype: np.dtype) -> None:

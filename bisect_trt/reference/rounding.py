@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from ..model import operators
 from ..model.graph import Node
 from ..model.values import FLOAT16, FLOAT32, HALF_TYPES, Value, largest
 from .kernels import RunFailed
+from .ranges import inner_peak, lost, running_axes
 from .walk import Hook
 
-REDUCES = ("ReduceL1", "ReduceMean", "ReduceSum")
+
+class Overflow(RunFailed):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, "its values are too large for 16 bits")
+        self.node = node
 
 
 class HalfRounding(Hook):
     """Gives each 16-bit tensor of an explicitly typed graph the rounding and the range of its type.
 
-    With `headroom`, a value overflows once that many times its size would. `most_nodes` ends a loop that rounding
-    has made endless.
+    With a `headroom`, it raises Overflow at a value that would not fit if it were so many times larger.
+    `most_nodes` ends a loop that rounding has made endless.
     """
 
-    def __init__(self, headroom: float = 1.0, most_nodes: float = math.inf) -> None:
+    def __init__(self, headroom: float = 0.0, most_nodes: float = math.inf) -> None:
         self._headroom = headroom
         self._nodes_left = most_nodes
 
@@ -42,43 +46,34 @@ class HalfRounding(Hook):
             ]
 
     def _result(self, node: Node, inputs: list[Value | None], value: Value) -> np.ndarray:
-        data = rounded(_running_total(node, inputs, value), value.dtype)
-        limit = highest(value.dtype) / self._headroom
-        if inner_peak(node, inputs, value) > limit:
-            return np.full_like(data, np.nan)
-        if self._headroom > 1 and largest(data) > limit:
-            return np.where(np.abs(data) > limit, data * FLOAT32.type(np.inf), data)
-        return data
+        data, inner = rounded(_running_total(node, inputs, value), value.dtype), inner_peak(node, inputs, value)
+        if self._headroom:
+            # The reference has rounded a Cast's result already.
+            exact = inputs[0].data if node.op_type == "Cast" and inputs[0] else value.data
+            made_infinite = np.isinf(data).any() and (np.isinf(data) & np.isfinite(exact)).any()
+            if made_infinite or self._is_tight(inner, value.dtype) or self._grows_tight(inputs, data, value.dtype):
+                raise Overflow(node)
+        return np.full_like(data, np.nan) if lost(inner, value.dtype) == "overflow" else data
 
+    def _is_tight(self, size: float, dtype: np.dtype) -> bool:
+        return lost(size, dtype, self._headroom) == "overflow"
 
-def highest(dtype: np.dtype) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
-
-
-def inner_peak(node: Node, inputs: list[Value | None], output: Value) -> float:
-    """The largest sum of squares inside the operators that TensorRT builds from a product and a sum."""
-    if node.op_type == "ReduceL2":
-        return largest(output.data) * largest(output.data)
-    if node.op_type == "LpNormalization" and node.attribute("p", 2) == 2 and inputs[0]:
-        return largest(np.square(inputs[0].data, dtype=np.float64).sum(node.attribute("axis", -1)))
-    return 0.0
+    def _grows_tight(self, inputs: list[Value | None], data: np.ndarray, dtype: np.dtype) -> bool:
+        """An input that is as large already stems from a constant, such as a mask's, which no data makes larger."""
+        given = (value.data for value in inputs if value and value.is_float and value.dtype == dtype)
+        return self._is_tight(largest(data), dtype) and not any(self._is_tight(largest(a), dtype) for a in given)
 
 
 def _running_total(node: Node, inputs: list[Value | None], output: Value) -> np.ndarray:
-    """A sum that adds one term at a time drops the terms that are small beside its total.
-
-    Only sums along the last axis are safe from that, since kernels add those in a tree.
-    """
-    if node.op_type not in (*REDUCES, "CumSum") or not inputs[0] or not inputs[0].data.size:
+    """A sum that adds one term at a time drops the terms that are small beside its total."""
+    axes = running_axes(node, inputs)
+    if not axes or not inputs[0]:
         return np.asarray(output.data)
-    terms, given = inputs[0].narrow(), inputs[1] if len(inputs) > 1 else None
-    axes = tuple(int(axis) % terms.ndim for axis in (given.data.flat if given else node.attribute("axes", ())))
+    terms = inputs[0].narrow()
     if node.op_type == "CumSum":
         order = axes if node.attribute("reverse") else ()
         total = np.flip(np.cumsum(np.flip(terms, order), axes[0], terms.dtype), order).astype(FLOAT32)
         return total - inputs[0].data if node.attribute("exclusive") else total
-    if not axes or terms.ndim - 1 in axes:
-        return np.asarray(output.data)
     total = np.sum(np.abs(terms) if node.op_type == "ReduceL1" else terms, axes, terms.dtype).astype(FLOAT32)
     count = terms.size // total.size if node.op_type == "ReduceMean" else 1
     return np.asarray(total / count).reshape(output.data.shape)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core.formats import FP16_MAX
-from ..core.results import PrecisionReport, Report, Row
+from ..core.results import Measurement, PrecisionReport, Report, Row
 from ..core.text import scores_text, size_text
 
-COLUMNS = ("model", "from", "error", "engine", "latency")
+COLUMNS = ("model", "from", "score", "size", "latency")
 SIMULATED = "Errors marked ~ are from a simulation of low precision on the reference, and not from the backend."
 FP16_LIMITS = {"largest fp16": FP16_MAX, "least normal fp16": 2.0**-14}
 
@@ -30,11 +30,18 @@ def measurement_cells(precision: PrecisionReport) -> list[tuple[str, ...]]:
             item.name,
             item.source,
             scores_text(item.scores) or "-",
-            "-" if item.engine_bytes is None else size_text(item.engine_bytes),
+            _size(item),
             "-" if item.latency_ms is None else f"{item.latency_ms:.3g} ms",
         )
         for item in precision.measurements
     ]
+
+
+def _size(item: Measurement) -> str:
+    """The engine's or, with no engine, that of the weights."""
+    if item.engine_bytes is not None:
+        return size_text(item.engine_bytes)
+    return f"~{size_text(item.weight_bytes)}" if item.weight_bytes else "-"
 
 
 def weakly_typed_text(report: Report) -> str:

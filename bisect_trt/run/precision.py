@@ -10,21 +10,23 @@ from ..data.dataset import Dataset
 from ..model.load import load_model
 from ..model.values import BFLOAT16
 from ..probe.bench import Bench
+from ..studies.events import Doubt, Events, Notice
 from ..studies.precision.engines import Engines
-from ..studies.precision.study import PrecisionStudy, Untellable, config_for, simulate
+from ..studies.precision.setup import Untellable, config_for, simulate
+from ..studies.precision.study import PrecisionStudy
 from .session import Session
 
 
-def run_precision(budget: Budget, session: Session, bench: Bench, cases: Dataset) -> None:
-    report, options = session.report, session.options
+def run_precision(budget: Budget, session: Session, bench: Bench, cases: Dataset) -> Events:
+    options = session.options
     original = load_model(Path(options.float_model)) if options.float_model else None
-    report.reference = bench.reference.label
-    report.notices += dict.fromkeys(notice for notices in cases.notices for notice in notices)
+    yield from (Notice(notice) for notices in cases.notices for notice in notices)
     try:
         repairs = simulate(bench, cases, budget, original)
     except Untellable as error:
-        report.summary = str(error)
+        yield Doubt(str(error))
         return
+    yield from map(Notice, filter(None, [*budget.check(repairs.simulation.expected), repairs.simulation.cases.notice]))
     engines = None
     try:
         session.progress("Starting the backend")
@@ -33,11 +35,9 @@ def run_precision(budget: Budget, session: Session, bench: Bench, cases: Dataset
             session.describe_sides(bench)
             engines = Engines(bench, repairs.simulation, options.build_only)
         else:
-            report.notices.append(f"{bench.runtime.label} has no bf16, so this rests on the simulation alone.")
+            yield Notice(f"{bench.runtime.label} has no bf16, so this rests on the simulation alone.")
     except SetupError as error:
         if options.backend:
             raise
-        report.notices.append(f"There is no backend, so this rests on the simulation alone. {error}")
-    PrecisionStudy(report, bench, repairs, engines).run(cases.names)
-    if options.build_only and report.workaround and report.workaround.checked == "build":
-        report.workaround.verified = True
+        yield Notice(f"There is no backend, so this rests on the simulation alone. {error}")
+    yield from PrecisionStudy(bench, repairs, engines, session.report.directory, options.build_only).run(cases.names)

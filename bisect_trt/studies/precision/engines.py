@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...backends.result import Result
 from ...compare.accuracy import Outputs, Scores
@@ -15,7 +14,8 @@ from ...core.text import printable
 from ...model.graph import Graph
 from ...model.values import widen
 from ...probe.bench import Bench
-from ...probe.request import Request
+from ...probe.evaluation import Evaluation
+from ...probe.variant import Variant
 from .simulation import Simulation
 
 _TYPED = ("Inputs", "Outputs", "Weights")
@@ -25,12 +25,24 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Engine:
-    """`results` has one for each sample, up to the first that did not run. `scores` is None unless all ran."""
+    """`results` has one for each sample, up to the first that did not run. `scores` is None unless all ran.
 
-    request: Request
-    results: list[Result] = field(default_factory=list)
+    Where repeated inferences differ, the worst one counts.
+    """
+
+    evaluation: Evaluation
+    simulation: Simulation
+    results: list[Result]
     scores: Scores | None = None
     latency: float | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self.evaluation.variant.graph
+
+    @property
+    def config(self) -> BuildConfig:
+        return self.evaluation.variant.config
 
     @property
     def built(self) -> bool:
@@ -54,7 +66,8 @@ class Engine:
         return sum(any(word in text for word in ("FP16", "BF16", '"Half"', '"BFloat16"')) for text in texts)
 
     def outputs(self, index: int) -> Outputs:
-        return {name: widen(array) for name, array in self.results[index].outputs.items()}
+        runs = [{name: widen(array) for name, array in run.items()} for run, _ in self.results[index].variants]
+        return max(runs, key=lambda actual: self.simulation.error_of(index, actual)) if len(runs) > 1 else runs[0]
 
     def measurement(self, name: str) -> Measurement:
         latency = self.latency and round(self.latency * 1000, 4)
@@ -69,30 +82,24 @@ class Engines:
         self._bench = bench
         self._simulation = simulation
 
-    def request(self, config: BuildConfig, graph: Graph | None = None) -> Request:
-        """For the first sample, of `graph` or else of the user's own file."""
-        request = Request.of(self._simulation.cases[0], config, until="run" if self.runs else "build", keep=True)
-        return (
-            request
-            if graph is None
-            else dataclasses.replace(request, graph=graph, file=None, inspect=True, slot="plan")
-        )
+    def start(self, graph: Graph, config: BuildConfig, slot: str = "") -> Evaluation:
+        """An engine in a `slot` is built at once, and leaves those of other slots in place."""
+        want = {"until": "run" if self.runs else "build", "inspect": bool(slot), "slot": slot}
+        evaluation = self._bench.evaluate(Variant(graph, config), self._simulation.cases, **want)
+        evaluation.start()
+        return evaluation
 
-    def measure(self, request: Request, first: Result | None = None) -> Engine:
-        """`first` is the result of the request itself, if it has been made."""
-        prober, cases = self._bench.subject, self._simulation.cases
-        engine = Engine(request, [first or prober.run(request)])
-        while engine.results[-1].status == "ran" and len(engine.results) < len(cases):
-            case = cases[len(engine.results)]
-            engine.results.append(prober.run(dataclasses.replace(request, samples=[case.feeds], profile=case.profile)))
-        if engine.results[-1].status == "ran":
-            engine.scores = self._simulation.score(map(engine.outputs, range(len(cases))))
-        _log.debug("%s, %d layers in 16 bits", engine.measurement(request.slot or "as is"), engine.half_layers)
+    def measure(self, evaluation: Evaluation) -> Engine:
+        engine = Engine(evaluation, self._simulation, list(evaluation.results()))
+        if evaluation.ran:
+            engine.scores = self._simulation.score(map(engine.outputs, range(len(engine.results))))
+        _log.debug("%s, %d layers in 16 bits", engine.measurement("engine"), engine.half_layers)
         return engine
+
+    def build(self, graph: Graph, config: BuildConfig, slot: str = "plan") -> Engine:
+        return self.measure(self.start(graph, config, slot))
 
     def time(self, engine: Engine) -> None:
         """Call this once no build is using the GPU, and before another engine takes this one's place."""
-        if engine.scores is not None:
-            case = self._simulation.cases[len(engine.results) - 1]
-            timed = dataclasses.replace(engine.request, samples=[case.feeds], profile=case.profile, timed=True)
-            engine.latency = self._bench.subject.run(timed).latency
+        if engine.scores is not None and engine.latency is None:
+            engine.latency = engine.evaluation.latency(len(self._simulation.given) - 1)

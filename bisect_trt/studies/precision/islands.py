@@ -17,9 +17,13 @@ _LONGEST_GAP = 3
 
 
 class Islands:
-    """`heavy` nodes multiply matrices or hold a large weight. `moves` only copy or pick elements."""
+    """`heavy` nodes multiply matrices or hold a large weight. `moves` only copy or pick elements.
 
-    def __init__(self, mixed: MixedPrecision) -> None:
+    The `large` tensors do not fit in 16 bits.
+    """
+
+    def __init__(self, mixed: MixedPrecision, large: Collection[str] = ()) -> None:
+        self._large = large
         self._mixed = mixed
         self._nodes = nodes = mixed.nodes
         self.writer = {tensor: name for name, typed in nodes.items() for tensor in typed.writes}
@@ -52,13 +56,21 @@ class Islands:
         self._wanted = {tensor for tensor in (*fixed, *mixed.graph.output_names) if mixed.types.of(tensor) == FLOAT32}
 
     def with_moves(self, keep: Iterable[str]) -> frozenset[str]:
-        """Add the moves that carry an fp32 value to a node that needs it. Rounding before or after others is alike."""
-        wide = set(keep)
+        """Add the moves that carry an fp32 value to a node that needs it. Rounding before or after others is alike.
+
+        A large value cannot be rounded before, since a Clip or a Slice may yet bring it into range.
+        """
+        wide, carriers = set(keep), set[str]()
+        sources = wide | {None}
         for name in self.moves:
             reads = self._nodes[name].reads
             if not reads or any(self._is_wide(tensor, wide) for tensor in reads):
                 wide.add(name)
-        for name in reversed(self.moves):
+            large = (tensor for tensor in reads if tensor in self._large and tensor not in self._mixed.graph.weights)
+            if name in wide and any(self.writer.get(tensor) in sources for tensor in large):
+                carriers.add(name)
+                sources.add(name)
+        for name in (name for name in reversed(self.moves) if name not in carriers):
             writes = self._nodes[name].writes
             if not any(tensor in self._wanted or not wide.isdisjoint(self.readers[tensor]) for tensor in writes):
                 wide.discard(name)

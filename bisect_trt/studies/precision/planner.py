@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-
-import ml_dtypes
+from functools import cached_property
 
 from ...model.graph import Graph
 from ...model.precision import MixedPrecision
-from ...reference.rounding import highest
+from ...reference.ranges import lost
 from .islands import Islands
 from .search import Items, Search
 from .simulation import Margin, Simulation
@@ -32,11 +31,14 @@ class Planner:
         self.mixed = mixed
         self.simulation = simulation
         self.survey = simulation.survey
-        self.islands = Islands(mixed)
+        ranges = self.survey.ranges.items()
+        large = {name for name, seen in ranges if seen.lost(mixed.half, Margin().headroom) == "overflow"}
+        self.islands = Islands(mixed, large)
         self.fixed = frozenset(fixed)
         left_out = {*self.islands.moves, *fixed}
         self._candidates = [name for name in mixed.nodes if name not in left_out]
         self._harms: dict[Items, float] = {}
+        self._search: Search | None = None
 
     def plan(self, margin: Margin) -> Plan | None:
         """None if even fp32 throughout misses the budget."""
@@ -46,9 +48,10 @@ class Planner:
             return simulation.meets(self.graph_with(needed), margin)
 
         def harm(halved: Items) -> float:
-            return simulation.error(self.graph_with(set(self._candidates) - halved), margin)
+            return simulation.error(self.graph_with(set(self._candidates) - halved), like=self._exact)
 
-        search = Search(passes, harm, self.cost, simulation.most_trials, harms=self._harms)
+        search = Search(passes, harm, self.cost, simulation.most_trials(), simulation.progress, harms=self._harms)
+        self._search = search
         needed = self.out_of_range(margin.headroom)
         if search.meets([]):
             needed = []
@@ -71,6 +74,15 @@ class Planner:
             keep = joined
         return Plan(keep, kept, margin.headroom, search.minimal)
 
+    def so_far(self, margin: Margin) -> Plan | None:
+        """The best plan that a stopped search had found."""
+        best = self._search.best if self._search else None
+        return None if best is None else Plan(self._kept(best), best, margin.headroom, minimal=False)
+
+    @cached_property
+    def _exact(self) -> Graph:
+        return self.graph_with(self._candidates)
+
     def out_of_range(self, headroom: float) -> list[str]:
         """The nodes that touch a value which is too large for the format, or a tensor which is too small."""
         return [name for name in self._candidates if self._leaves_range(name, headroom)]
@@ -86,7 +98,5 @@ class Planner:
 
     def _leaves_range(self, name: str, headroom: float) -> bool:
         typed, survey, half = self.mixed.nodes[name], self.survey, self.mixed.half
-        ranges = [survey.ranges[tensor] for tensor in (*typed.reads, *typed.writes)]
-        peak = max(survey.usage[name].inner, *(found.peak for found in ranges))
-        faint = any(0 < found.peak < float(ml_dtypes.finfo(half).smallest_normal) for found in ranges)
-        return faint or peak * headroom > highest(half)
+        inside = lost(survey.usage[name].inner, half, headroom) == "overflow"
+        return inside or any(survey.ranges[tensor].lost(half, headroom) for tensor in (*typed.reads, *typed.writes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -61,6 +62,7 @@ class Prover:
 
     def __init__(self, bench: Bench, repairs: Repairs, engines: Engines) -> None:
         self.last: tuple[Proposal, Engine] | None = None
+        self._as_is: Engine | None = None
         self._bench = bench
         self._repairs = repairs
         self._engines = engines
@@ -69,13 +71,12 @@ class Prover:
 
     def as_is(self, *meanwhile: Callable[[], object]) -> Engine:
         """The untouched model's engine. Each step in `meanwhile` is taken if it is still building by then."""
-        request = self._engines.request(self._bench.config)
         self._bench.progress("Building the untouched model")
-        pending = self._bench.subject.start(request)
+        evaluation = self._engines.start(self._repairs.model, self._bench.config)
         for step in meanwhile:
-            if not pending.done():
+            if not evaluation.start().done():
                 step()
-        engine = self._engines.measure(request, pending.result)
+        self._as_is = engine = self._engines.measure(evaluation)
         self._engines.time(engine)
         return engine
 
@@ -92,16 +93,18 @@ class Prover:
             config = self._pinning(config, proposal) if self._pins_products else config
         else:
             config = runtime.after_conversion(config)
-        if self.last and (self.last[0].kept, self.last[1].request.config) == (proposal.kept, config):
+        if self.last and (self.last[0].kept, self.last[1].config) == (proposal.kept, config):
             return False
+        if self._as_is is not None and proposal.graph is self._as_is.graph and config.tf32 == bench.config.tf32:
+            self.last = proposal, self._as_is
+            return True
         _log.debug("%s gives %s in simulation", margin, proposal.scores)
         bench.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
-        engine = self._engines.measure(self._engines.request(config, proposal.graph))
+        engine = self._engines.build(proposal.graph, config)
         can_pin = runtime.picks_types(config) and proposal.products and self._pins_products is None
         if can_pin and _looks_like_fp32(engine):
             bench.progress("Building the plan again, with its products held in 16 bits")
-            request = self._engines.request(self._pinning(config, proposal), proposal.graph)
-            pinned = self._engines.measure(dataclasses.replace(request, slot="pinned plan"))
+            pinned = self._engines.build(proposal.graph, self._pinning(config, proposal), "pinned plan")
             self._pins_products = pinned.built and not _looks_like_fp32(pinned)
             engine = pinned if self._pins_products else engine
         self.last = proposal, engine
@@ -144,7 +147,7 @@ class Prover:
         if proof.engine is not None:
             self._engines.time(proof.engine)
         if with_fp32 and as_is.size is not None:
-            proof.fp32 = self._fp32()
+            proof.fp32 = self.plain()
         if proof.engine is not None:
             self._weigh_evidence(proof, proof.engine, as_is, lost_range)
         return proof
@@ -152,7 +155,7 @@ class Prover:
     def _weigh_evidence(self, proof: Proof, engine: Engine, as_is: Engine, lost_range: bool) -> None:
         """An engine that meets the budget proves nothing unless it is seen to use 16 bits."""
         title, half = self._bench.runtime.title, self._repairs.half
-        picks_types = self._bench.runtime.picks_types(engine.request.config)
+        picks_types = self._bench.runtime.picks_types(engine.config)
         if not engine.built:
             also = "" if as_is.built else ", as it does on the model itself"
             proof.evidence = f"{title} fails on it{also} ({engine.problem}). `bisect-trt MODEL` finds the node."
@@ -162,6 +165,8 @@ class Prover:
             proof.evidence = (
                 f"On {title} it gives {scores_text(engine.scores)}, since that backend's own fault remains."
             )
+        elif doubt := next((result.message for result in engine.results if result.message), None):
+            proof.checked, proof.evidence = "build", doubt
         elif half is None or (engine.size is not None and not picks_types):
             proof.checked = "run"
         elif engine.size is None:
@@ -173,10 +178,10 @@ class Prover:
             self._weigh_size(proof, engine, engine.size)
 
     def _weigh_size(self, proof: Proof, engine: Engine, size: int) -> None:
-        graph = engine.request.graph
+        graph = engine.graph
         visible = _half_bytes(graph) > _VISIBLE_SAVING
         if _looks_like_fp32(engine):
-            proof.fp32 = proof.fp32 or self._fp32()
+            proof.fp32 = proof.fp32 or self.plain()
         full = (proof.fp32 and proof.fp32.size) or graph.weight_bytes + _half_bytes(graph)
         proof.checked = "run"
         if has_shrunk(size, graph, full):
@@ -194,29 +199,27 @@ class Prover:
         else:
             proof.evidence = "The engine is too small to show whether the builder used 16 bits at all."
 
-    def _fp32(self) -> Engine:
-        repairs = self._repairs
-        self._bench.progress("Building the model in fp32")
-        config = dataclasses.replace(self._bench.config, fp16=False, bf16=False)
-        graph = repairs.dequantizer.truth if repairs.dequantizer else None
-        if graph is None and repairs.planner is not None and repairs.typed:
-            graph = repairs.planner.mixed.convert(repairs.planner.mixed.nodes)
-        if not (graph or repairs.model).quantized:
+    def plain(self, fp16: bool = False) -> Engine:
+        """The float model's engine, with no plan."""
+        self._bench.progress(f"Building the model in {'fp16' if fp16 else 'fp32'}")
+        graph = self._repairs.in_fp32
+        config = dataclasses.replace(self._bench.config, fp16=fp16, bf16=False)
+        if not graph.quantized:
             config = dataclasses.replace(config, int8=False, fp8=False)
-        engine = self._engines.measure(self._engines.request(config, graph))
+        engine = self._engines.build(graph, config, "plain")
         self._engines.time(engine)
         return engine
 
 
 def _wider(margin: Margin, gap: float) -> Margin:
     """The margin for a backend whose error is `gap` times the simulation's."""
-    if gap > _MOST_ROUNDING_GAP:
+    if gap > _MOST_ROUNDING_GAP or math.isnan(gap):
         return Margin(2 * margin.gain, 8 * margin.headroom)
     return Margin(max(gap, margin.gain) * Margin().gain, margin.headroom)
 
 
 def _looks_like_fp32(engine: Engine) -> bool:
-    graph = engine.request.graph
+    graph = engine.graph
     return engine.size is not None and _half_bytes(graph) > _VISIBLE_SAVING and not has_shrunk(engine.size, graph)
 
 

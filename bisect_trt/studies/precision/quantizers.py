@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -18,29 +18,70 @@ from ...model.flatten import Names
 from ...model.graph import Graph, Node, nested_nodes, subgraphs
 from ...model.values import FLOAT32, Value, largest
 from ...reference.walk import Hook
+from ...remedies.rewrite import replaced
 
 # Even four bits leave a weight closer to its original than this.
 _MOST_WEIGHT_ERROR = 0.5
 _COMPARED_ELEMENTS = 4096
+_UNBOUNDED = -math.inf, math.inf
+
+Bounds = tuple[float, float]
 
 
 @dataclass
 class Pair:
     """A quantiser with its dequantisers. A weight that is stored quantised has only the second.
 
-    `source` is the float tensor that its readers get once it is taken out. `clipped` and `stepped` sum the squares of
-    its two kinds of error. `activation` is the top of the Relu or Relu6 whose work its range does, if any.
+    `source` is the float tensor that its readers get once it is taken out, and `bounds` those of a Relu or Clip whose
+    work its range does. The range goes from `low` to `high`, and the values from `least` to `most`. `energy` sums
+    the squares of what it gives, and `below`, `above` and `stepped` those of what it loses.
     """
 
     nodes: list[Node]
     source: str | None
     is_weight: bool
-    clipped: float = 0.0
-    stepped: float = 0.0
-    peak: float = 0.0
-    top: float = 0.0
+    bounds: Bounds | None = None
+    low: float = 0.0
+    high: float = 0.0
     step: float = 0.0
-    activation: float | None = None
+    least: float = 0.0
+    most: float = 0.0
+    energy: float = 0.0
+    below: float = 0.0
+    above: float = 0.0
+    stepped: float = 0.0
+
+    @property
+    def top(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def peak(self) -> float:
+        return largest(np.clip([self.least, self.most], *self.bounds or _UNBOUNDED))
+
+    @property
+    def clips(self) -> bool:
+        return self.clipped_within(self.bounds or _UNBOUNDED) > self.stepped
+
+    @property
+    def error(self) -> float:
+        """The relative L2 error of its own tensor."""
+        return math.sqrt((self.clipped_within(self.bounds or _UNBOUNDED) + self.stepped) / (self.energy or 1))
+
+    def clipped_within(self, bounds: Bounds) -> float:
+        """What it cuts off, other than at the ends that these bounds cut at anyway."""
+        return self.below * (bounds[0] < self.low - self.step) + self.above * (bounds[1] > self.high + self.step)
+
+    def note(self, values: np.ndarray, inside: np.ndarray, given: np.ndarray) -> None:
+        """Some values, those held to the range, and what the pair makes of them."""
+        finite = np.isfinite(values)
+        self.least = min(self.least, float(np.min(values, initial=0, where=finite)))
+        self.most = max(self.most, float(np.max(values, initial=0, where=finite)))
+        cut = np.asarray(values - inside)
+        self.below += _squares(cut[cut < 0])
+        self.above += _squares(cut[cut > 0])
+        self.stepped += _squares(inside - given)
+        self.energy += _squares(given)
 
 
 class Quantizers(Hook):
@@ -65,34 +106,38 @@ class Quantizers(Hook):
         return outputs
 
     def without(self, removed: Collection[str]) -> Graph:
-        weights = self.graph.weights | self._restored
-        replaced: dict[str, list[onnx.NodeProto]] = {}
+        weights = dict(self._restored)
+        stand_ins: dict[str, list[onnx.NodeProto]] = {}
         for pair in (self.pairs[name] for name in removed):
-            assert pair.source is not None
+            op_type, inputs = self._plain_form(pair, weights)
             for node in pair.nodes:
-                inputs = [pair.source]
-                if pair.activation == 6:
-                    inputs += [f"{pair.source}/relu6/{bound}" for bound in (0, 6)]
-                    dtype = self.graph.weights.get(pair.nodes[0].slots[1], np.zeros(0, FLOAT32)).dtype
-                    weights.update(zip(inputs[1:], (np.array(0, dtype), np.array(6, dtype)), strict=True))
-                op_type = "Identity" if pair.activation is None else "Clip" if pair.activation == 6 else "Relu"
                 stand_in = helper.make_node(op_type, inputs, node.outputs, node.name)
-                replaced[node.name] = [stand_in] if node.op_type in operators.DEQUANTIZERS else []
+                stand_ins[node.name] = [stand_in] if node.op_type in operators.DEQUANTIZERS else []
 
-        def rewritten(protos: Iterable[onnx.NodeProto]) -> onnx.GraphProto:
-            scope = onnx.GraphProto(node=[new for proto in protos for new in replaced.get(proto.name, [proto])])
-            for body in (body for proto in scope.node for body in subgraphs(proto)):
-                nodes = rewritten(body.node).node
+        def edit_bodies(proto: onnx.NodeProto) -> None:
+            for body in subgraphs(proto):
+                edited = onnx.GraphProto(node=[new for old in body.node for new in stand_ins.get(old.name, [old])])
+                for inner in edited.node:
+                    edit_bodies(inner)
                 del body.node[:]
-                body.node.extend(nodes)
-            return scope
+                body.node.extend(edited.node)
 
-        graph = dataclasses.replace(
-            self.graph, nodes=Graph.of(rewritten(node.proto for node in self.graph.nodes), self.graph.header, {}).nodes
-        )
-        graph = dataclasses.replace(graph, nodes=graph.ancestors(graph.output_names))
-        used = {*graph.consumers, *graph.output_names}
-        return dataclasses.replace(graph, weights={name: array for name, array in weights.items() if name in used})
+        replacements = {node: [node.edited(edit_bodies)] for node in self.graph.nodes if node.bodies}
+        for node in (node for node in self.graph.nodes if node.name in stand_ins):
+            replacements[node] = [Node(proto, node.position, node.path) for proto in stand_ins[node.name]]
+        return replaced(self.graph, replacements, weights) or self.graph
+
+    def _plain_form(self, pair: Pair, weights: dict[str, np.ndarray]) -> tuple[str, list[str]]:
+        """The operator that is left of a pair, and its inputs. A Clip's bounds are added to the `weights`."""
+        assert pair.source is not None
+        if pair.bounds is None or pair.bounds == (0, math.inf):
+            return "Relu" if pair.bounds else "Identity", [pair.source]
+        first = pair.nodes[0]
+        dtype = self.graph.weights.get(first.slots[1], np.zeros(0, FLOAT32)).dtype
+        names = [f"{first.outputs[0]}/{end}" for end in ("min", "max")]
+        weights.update((name, np.array(bound, dtype)) for name, bound in zip(names, pair.bounds, strict=True))
+        given = (name if math.isfinite(bound) else "" for name, bound in zip(names, pair.bounds, strict=True))
+        return "Clip", [pair.source, *given]
 
     def _match(self, pair: Pair, inputs: list[Value | None], weight: Value) -> None:
         """Quantisers rename weights, so the original is known by its values."""
@@ -105,10 +150,10 @@ class Quantizers(Hook):
         if best is not None and error(best) < _MOST_WEIGHT_ERROR:
             pair.source = self._names.fresh(f"{pair.nodes[0].outputs[0]}/float")
             self._restored[pair.source] = original = np.asarray(best, weight.dtype, order="C")
-            pair.peak, pair.top = largest(original.astype(FLOAT32)), largest(weight.data)
-            pair.step = largest(inputs[1].data) if inputs[1] else 0.0
-            gap = np.abs(original.astype(FLOAT32) - weight.data)
-            pair.clipped, pair.stepped = _squares(gap[gap > pair.step]), _squares(gap[gap <= pair.step])
+            pair.high = largest(weight.data)
+            pair.low, pair.step = -pair.high, largest(inputs[1].data) if inputs[1] else 0.0
+            values = original.astype(FLOAT32)
+            pair.note(values, np.where(np.abs(values - weight.data) > pair.step, weight.data, values), weight.data)
 
 
 def _protos(graph: Graph) -> Iterator[onnx.NodeProto]:
@@ -151,15 +196,8 @@ def _measure(pair: Pair, node: Node, inputs: list[Value | None], result: Value) 
             scale, zero = (part.reshape(-1, *[1] * (values.ndim - 1 - axis)) for part in (scale, zero))
     limits = (ml_dtypes.finfo if "float" in result.dtype.name else ml_dtypes.iinfo)(result.dtype)
     low, high = ((float(end) - zero) * scale for end in (limits.min, limits.max))
-    pair.top, pair.step = max(largest(np.asarray(low)), largest(np.asarray(high))), largest(np.asarray(scale))
-    # Quantisers drop a Relu or Relu6 that the range after it makes needless. No calibration cuts at zero otherwise.
-    if not np.any(low) and values.min() < -pair.step and not pair.is_weight:
-        pair.activation = 6 if abs(pair.top - 6) < pair.step else np.inf
-    values = values if pair.activation is None else np.clip(values, 0, pair.activation)
-    inside = np.clip(values, low, high)
-    pair.peak = max(pair.peak, largest(np.asarray(values)))
-    pair.clipped += _squares(np.asarray(values - inside))
-    pair.stepped += _squares(inside - (result.data.astype(FLOAT32) - zero) * scale)
+    pair.low, pair.high, pair.step = float(np.min(low)), float(np.max(high)), largest(np.asarray(scale))
+    pair.note(np.asarray(values), np.asarray(np.clip(values, low, high)), (result.data.astype(FLOAT32) - zero) * scale)
 
 
 def _squares(array: np.ndarray) -> float:

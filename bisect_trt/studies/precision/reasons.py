@@ -10,7 +10,8 @@ import ml_dtypes
 
 from ...core.text import counted, quoted
 from ...model.graph import Node
-from ...reference.rounding import REDUCES, highest
+from ...model.origin import modules_text
+from ...reference.ranges import REDUCES, Loss, lost
 from .planner import Plan, Planner
 
 _LONG_SUM = 128
@@ -20,11 +21,12 @@ _WORDS = {
     ("overflow", "square"): "values of up to {}",
     ("overflow", "give"): "values of up to {}",
     ("overflow", "read"): "values of up to {}",
-    ("overflow", "sum"): "squares to as much as {}",
+    ("overflow", "sum"): "terms to as much as {}",
     ("constant", "read"): "a constant of {}",
     ("underflow", "square"): "values of about {}",
     ("underflow", "give"): "values of about {}",
     ("underflow", "read"): "values of about {}",
+    ("integers", "read"): "whole numbers of up to {}",
     ("long sum", "add"): "up to {} terms",
     ("cancellation", "subtract"): "values that are {} times larger than their difference",
     ("rounding", "add"): "more rounding error than the budget has room for",
@@ -47,12 +49,11 @@ class Reasons:
         self._mixed = planner.mixed
         self._islands = planner.islands
         self._survey = planner.survey
-        self._limit = highest(self._mixed.half) / plan.headroom
-        self._least = float(ml_dtypes.finfo(self._mixed.half).smallest_normal)
+        self._headroom = plan.headroom
         self.kept = [name for name in self._mixed.nodes if name in plan.keep and name not in planner.fixed]
         self.causes: dict[str, Cause] = {}
         for name in self.kept:
-            cause = self._of_range(name) or self._of_sum(name)
+            cause = self._of_range(name) or self._of_integers(name) or self._of_sum(name)
             if cause and (name in plan.needed or cause.node != name):
                 self.causes[name] = cause
         for name in reversed(self.kept):
@@ -69,6 +70,11 @@ class Reasons:
             return f"{cause.kind}: it handles the values of {quoted(cause.node)}"
         return f"{cause.kind}: it {_predicate(cause, plural=False)}"
 
+    def starts(self) -> dict[str, Loss]:
+        """The nodes at which values leave the range, and in which direction."""
+        blames: dict[str, Loss] = {"overflow": "overflow", "underflow": "underflow"}
+        return {cause.node: blames[cause.kind] for cause in self.causes.values() if cause.kind in blames}
+
     def sentences(self) -> list[str]:
         groups: dict[tuple[str, str, str], list[Cause]] = defaultdict(list)
         for cause in filter(None, map(self.causes.get, self.kept)):
@@ -78,7 +84,9 @@ class Reasons:
             origins = list(dict.fromkeys(causes))
             small = kind == "underflow" or (kind == "constant" and origins[0].size < 1)
             worst = (min if small else max)(origins, key=lambda cause: cause.size)
-            first = f"{'the first is ' if len(origins) > 1 else ''}{quoted(self._mixed.origins[origins[0].node].name)}"
+            places = [self._mixed.origins[cause.node] for cause in origins]
+            first = f"{'the first is ' if len(origins) > 1 else ''}{quoted(places[0].name)}"
+            first = f"in {modules_text(places)}" if all(place.module for place in places) else first
             line = (
                 f"{kind.capitalize()}: {counted(len(origins), noun)} {_predicate(worst, len(origins) > 1)} ({first})."
             )
@@ -94,11 +102,7 @@ class Reasons:
         squares = self._squares(found.node)
 
         def outside(tensor: str, kind: str) -> bool:
-            if kind == "overflow":
-                return ranges[tensor].peak > self._limit
-            # Most of a Softmax's results are tiny, and of no account.
-            writer = self._mixed.nodes.get(self._islands.writer.get(tensor, ""))
-            return ranges[tensor].median < self._least and not (writer and writer.node.op_type == "Softmax")
+            return ranges[tensor].lost(self._mixed.half, self._headroom) == kind
 
         def size(tensor: str, kind: str) -> float:
             return ranges[tensor].peak if kind == "overflow" else ranges[tensor].median
@@ -116,7 +120,15 @@ class Reasons:
             if written:
                 return Cause(kind, "give", name, size(written[0], kind))
         inner = self._survey.usage[name].inner
-        return Cause("overflow", "sum", name, inner) if inner > self._limit else None
+        overflows = lost(inner, self._mixed.half, self._headroom) == "overflow"
+        return Cause("overflow", "sum", name, inner) if overflows else None
+
+    def _of_integers(self, name: str) -> Cause | None:
+        found = self._mixed.nodes[name]
+        ranges = (self._survey.ranges[tensor] for tensor in (*found.reads, *found.writes))
+        peak = max((seen.peak for seen in ranges if seen.whole), default=0)
+        inexact = peak > 2 ** (ml_dtypes.finfo(self._mixed.half).nmant + 1)
+        return Cause("integers", "read", name, peak) if inexact else None
 
     def _of_sum(self, name: str) -> Cause | None:
         usage = self._survey.usage[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,16 +12,18 @@ import numpy as np
 from ...compare.accuracy import Budget, Outputs, Scores
 from ...config.build import BuildConfig, held_in_fp32
 from ...core.results import KeptNode, NodeRef
+from ...core.text import listing
 from ...model.case import Case
 from ...model.flatten import flatten
 from ...model.float_types import FloatTypes
 from ...model.graph import Graph
 from ...model.operators import PRODUCTS
-from ...model.precision import ConversionError, MixedPrecision
+from ...model.precision import ConversionError, MixedPrecision, to_fp32
 from ...model.values import BFLOAT16, FLOAT16, FLOAT32, HALF_TYPES
+from ...reference.ranges import Loss
 from ...reference.walk import Reference
-from .dequantize import Dequantizer
-from .planner import Planner
+from .dequantize import Dequantizer, Removal
+from .planner import Plan, Planner
 from .reasons import Cause, Reasons
 from .simulation import NO_MARGIN, Margin, Simulation
 
@@ -34,7 +36,8 @@ VISIBLE_LOSS = 2e-2
 class Proposal:
     """`graph` is explicitly typed, and `layers` are the nodes that a weakly typed builder has to be told about.
 
-    `products` are the matrix products and convolutions that stay in 16 bits.
+    `products` are the matrix products and convolutions that stay in 16 bits. `out_of_range` has the nodes at which
+    a loss of range starts. It has no `scores` until it has been checked on every sample.
     """
 
     graph: Graph
@@ -44,14 +47,17 @@ class Proposal:
     products: list[str] = field(default_factory=list)
     kept: list[KeptNode] = field(default_factory=list)
     causes: dict[str, Cause] = field(default_factory=dict)
+    out_of_range: list[tuple[NodeRef, Loss]] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    headroom: float | None = None
     minimal: bool = True
 
 
 class Repairs:
     """`half` is the 16-bit type in use, if any, and the nodes in `held` are in fp32 already.
 
-    A model that is `typed` keeps its own nodes in fp32 too. With `dequantize`, its Q/DQ pairs count as a loss.
+    A model that is `typed` keeps its own nodes in fp32 too. With a `dequantizer`, Q/DQ pairs count as a loss.
     Raises CannotRun or ConversionError for a model that cannot be simulated.
     """
 
@@ -63,15 +69,16 @@ class Repairs:
         half: np.dtype | None,
         held: Collection[str] = (),
         typed: bool = False,
-        dequantize: bool = False,
-        float_model: Graph | None = None,
+        dequantizer: Callable[[Simulation], Dequantizer] | None = None,
+        progress: Callable[[str], None] = lambda phase: None,
     ) -> None:
         self.half = half
-        self.model = cases[0].graph
-        self.simulation = Simulation(reference, cases, budget)
+        self.simulation = Simulation(reference, cases, budget, progress)
         self._held, self.typed = held, typed
         self._proposals: dict[Margin, Proposal | None] = {}
-        self.dequantizer = Dequantizer(self.simulation, self.model, float_model) if dequantize else None
+        self._so_far: Callable[[], Proposal | None] = lambda: None
+        self.dequantizer = dequantizer(self.simulation) if dequantizer else None
+        self.model = self.dequantizer.model if self.dequantizer else cases[0].graph
         self.planner = None if half is None else self._planner(self.model, half)
         if self.planner is None and self.dequantizer is None:
             self.simulation.take_truth(self.model)
@@ -80,6 +87,11 @@ class Repairs:
     def as_is(self) -> Graph:
         """The model as a strongly typed builder gets it, with no repair."""
         return self.model if self.planner is None or self.typed else self.planner.mixed.convert(self.planner.fixed)
+
+    @cached_property
+    def in_fp32(self) -> Graph:
+        graph = self.dequantizer.truth if self.dequantizer else self.model
+        return to_fp32(graph) if self.typed else graph
 
     @property
     def has_own_islands(self) -> bool:
@@ -112,9 +124,19 @@ class Repairs:
         while (proposal := self._plan(margin)) and self.simulation.add_samples(proposal.graph, margin):
             pass
         if proposal is not None:
-            proposal.scores = self.simulation.score(self.simulation.results(proposal.graph))
-        self._proposals = {margin: proposal}
+            results = self.results if proposal.graph is self.as_is else self.simulation.results(proposal.graph)
+            proposal.scores = self.simulation.score(results)
+        self._proposals, self._so_far = {margin: proposal}, lambda: proposal
         return proposal
+
+    def so_far(self) -> Proposal | None:
+        """The best plan that there is when a search is stopped. This runs nothing."""
+        return self._so_far()
+
+    def ranking(self) -> list[KeptNode]:
+        """What has been measured alone in INT8, worst first."""
+        found = self.dequantizer
+        return [_kept(found.origins[name], found.reason(name)) for name in found.ranking()] if found else []
 
     def bf16_scores(self) -> Scores | None:
         """The scores of the model in bf16 with no islands, if that meets the budget."""
@@ -122,39 +144,47 @@ class Repairs:
             graph = MixedPrecision(self.model, BFLOAT16).convert()
             if self.simulation.meets(graph, NO_MARGIN):
                 scores = self.simulation.score(self.simulation.results(graph))
-                return scores if self.simulation.budget.spent(scores) <= 1 else None
+                return None if self.simulation.misses(scores) else scores
         return None
 
     def _plan(self, margin: Margin) -> Proposal | None:
-        proposal, planner = Proposal(self.model, margin), self.planner
-        if self.dequantizer is not None:
+        dequantizer, planner, removal = self.dequantizer, self.planner, None
+        if dequantizer is not None:
+            self._so_far = lambda: self._proposal(margin, dequantizer.so_far())
             # If 16 bits follow, they need a part of the budget too.
-            removal = self.dequantizer.plan(Margin(margin.gain * (1.1 if planner else 1), 1.0))
-            if removal is None or not (removal.graph.quantized or planner):
+            removal = dequantizer.plan(Margin(margin.gain * (1.1 if planner else 1), 0.0))
+            if removal is None:
                 return None
-            proposal.graph, proposal.minimal = removal.graph, removal.minimal
-            proposal.sentences += self.dequantizer.sentences(removal)
-            origins = self.dequantizer.origins
-            proposal.kept += [_kept(origins[name], self.dequantizer.reason(name, removal)) for name in removal.errors]
-            planner = planner and self._planner(removal.graph, planner.mixed.half)
+            if planner is not None and removal.names:
+                planner = self._planner(removal.graph, planner.mixed.half)
         if planner is None:
-            return proposal if self.dequantizer else None
+            return self._proposal(margin, removal)
+        self._so_far = lambda: self._proposal(margin, removal, planner, planner.so_far(margin))
         plan = planner.plan(margin)
-        if plan is None:
+        proposal = self._proposal(margin, removal, planner, plan)
+        if plan is None or proposal is None:
             return None
-        proposal.graph = planner.mixed.convert(plan.keep)
-        mostly_fp32 = sum(map(planner.cost, plan.keep)) > sum(map(planner.cost, planner.mixed.nodes)) / 2
-        if mostly_fp32 and not self.typed and self.simulation.error(proposal.graph) < _NO_LOSS:
-            return None
-        reasons = Reasons(planner, plan)
-        proposal.minimal &= plan.minimal
-        proposal.causes = reasons.causes
-        proposal.sentences += reasons.sentences()
-        proposal.kept += [_kept(planner.mixed.origins[name], reasons.of(name)) for name in reasons.kept]
-        proposal.layers = layers_of(planner.mixed, plan.keep)
-        if not proposal.graph.quantized:
-            products = {name for name, found in planner.mixed.nodes.items() if found.node.op_type in PRODUCTS}
-            proposal.products = layers_of(planner.mixed, products - {*plan.keep})
+        return None if not self.typed and self._is_fp32(planner, plan, proposal.graph) else proposal
+
+    def _is_fp32(self, planner: Planner, plan: Plan, graph: Graph) -> bool:
+        """Whether a plan leaves nothing of account in 16 bits. Labels can be right with no error at all."""
+        if plan.keep >= planner.mixed.nodes.keys() - set(planner.islands.moves):
+            return True
+        mostly = sum(map(planner.cost, plan.keep)) > sum(map(planner.cost, planner.mixed.nodes)) / 2
+        return mostly and 0 < self.simulation.error(graph) < _NO_LOSS
+
+    def _proposal(
+        self, margin: Margin, removal: Removal | None, planner: Planner | None = None, plan: Plan | None = None
+    ) -> Proposal | None:
+        """None if that leaves nothing in low precision."""
+        proposal, found = Proposal(self.model, margin), self.dequantizer
+        if found is not None and removal is not None:
+            proposal.graph, proposal.minimal = removal.graph, removal.minimal
+            proposal.sentences, proposal.changes = found.summary(removal), found.changes(removal)
+            proposal.kept = [_kept(found.origins[name], found.reason(name)) for name in removal.names]
+        if planner is None or plan is None:
+            return proposal if removal and removal.graph.quantized else None
+        _add_plan(proposal, planner, plan)
         return proposal
 
     def _planner(self, graph: Graph, half: np.dtype) -> Planner:
@@ -166,6 +196,29 @@ class Repairs:
         ]
         self.simulation.take_truth(mixed.graph)
         return Planner(mixed, self.simulation, {*own, *mixed.within(self._held)} & mixed.nodes.keys())
+
+
+def _add_plan(proposal: Proposal, planner: Planner, plan: Plan) -> None:
+    mixed, reasons = planner.mixed, Reasons(planner, plan)
+    proposal.graph = mixed.convert(plan.keep)
+    proposal.minimal &= plan.minimal
+    proposal.causes = reasons.causes
+    proposal.out_of_range = [(mixed.origins[name], blame) for name, blame in reasons.starts().items()]
+    proposal.kept += [_kept(mixed.origins[name], reasons.of(name)) for name in reasons.kept]
+    proposal.layers = layers_of(mixed, plan.keep)
+    products = {name for name, found in mixed.nodes.items() if found.node.op_type in PRODUCTS}
+    if not proposal.graph.quantized:
+        proposal.products = layers_of(mixed, products - {*plan.keep})
+    proposal.sentences += reasons.sentences()
+    proposal.sentences.append(f"Matrix products and convolutions in fp32: {len(products & {*reasons.kept}) or 'none'}.")
+    if mixed.half == FLOAT16:
+        proposal.headroom = plan.headroom
+        proposal.sentences.append(
+            "fp16 ends at 65,504. "
+            f"The plan still holds if the values that it leaves in fp16 grow {plan.headroom:g} times."
+        )
+    kept = f"Kept {listing(mixed.origins[name].name for name in reasons.kept)} in fp32 with explicit casts."
+    proposal.changes.append(kept if reasons.kept else "Gave each node its type explicitly.")
 
 
 def layers_of(mixed: MixedPrecision, keep: Collection[str]) -> list[str]:

@@ -136,7 +136,7 @@ class PrecisionRoute:
             if repair:
                 self._as_is = self._as_is or self._prover.as_is()
                 self._proof = self._proof or self._prover.prove(self._as_is, False, lost_range=bool(faults))
-                report.workaround = hand_back(report, self._bench, repairs, self._as_is, self._proof)
+                report.workaround = hand_back(report.directory, self._bench, repairs, self._as_is, self._proof)
             proof = self._proof or Proof()
             if self._as_is is not None and self._as_is.scores is not None:
                 report.precision = precision_record(repairs, self._as_is, proof, self._as_is.scores, report.directory)

@@ -7,11 +7,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import helper
 
 from ...model import operators
 from ...model.graph import Node
 from ...model.values import HALF_TYPES, Value, largest
-from ...reference.rounding import REDUCES, inner_peak
+from ...reference.ranges import REDUCES, Loss, inner_peak, lost
 from ...reference.walk import Hook
 
 # About what a GPU's tensor cores do in the time that it takes to move one element.
@@ -21,10 +22,21 @@ _MOST_SAMPLED = 4096
 
 @dataclass
 class Range:
-    """A tensor's largest magnitude and, on the sample where it is least, the median of those that are not zero."""
+    """A tensor's largest magnitude and, on the sample where it is least, the median of those that are not zero.
+
+    It is `whole` if it holds only whole numbers. It holds `shares` of one, most of them tiny and of no account, if it
+    comes from a Softmax.
+    """
 
     peak: float = 0.0
     median: float = math.inf
+    whole: bool = True
+    shares: bool = False
+
+    def lost(self, dtype: np.dtype, headroom: float = 1.0) -> Loss | None:
+        """One value that overflows can spoil all results. Underflow counts once it takes the typical value."""
+        typical = None if self.shares else lost(min(self.median, self.peak), dtype)
+        return lost(self.peak, dtype, headroom) or typical
 
 
 @dataclass
@@ -40,12 +52,17 @@ class Usage:
 
 
 class Survey(Hook):
-    """Tensors and nodes are known by name, so the graph has to be flattened."""
+    """Tensors and nodes are known by name, so the graph has to be flattened.
+
+    The `decided` tensors follow from a step that rounding can tip, such as an ArgMax. Other integers are exact.
+    """
 
     def __init__(self) -> None:
         self.ranges: dict[str, Range] = defaultdict(Range)
         self.usage: dict[str, Usage] = defaultdict(Usage)
+        self.decided: set[str] = set()
         self.nodes_run = 0
+        self.most_bytes = 0
         self._made: set[str] = set()
 
     def after(self, node: Node, inputs: list[Value | None], outputs: list[Value]) -> list[Value]:
@@ -58,7 +75,13 @@ class Survey(Hook):
         for name, value in (*given, *zip(node.outputs, outputs, strict=True)):
             if value and value.is_float:
                 self._note_range(self.ranges[name], value.data)
+        source = self.ranges.get(node.slots[0]) if node.slots and node.op_type in (*operators.MOVES, "Cast") else None
+        if node.op_type == "Softmax" or (source and source.shares):
+            self.ranges[node.outputs[0]].shares = True
+        if not self.decided.isdisjoint(node.inputs) or _decides(node, inputs):
+            self.decided.update(node.outputs)
         if outputs and outputs[0].is_tensor:
+            self.most_bytes = max(self.most_bytes, outputs[0].data.nbytes)
             self._note_usage(self.usage[node.name], node, inputs, outputs[0])
         return outputs
 
@@ -68,6 +91,7 @@ class Survey(Hook):
         some = np.abs(data.flat[:: data.size // _MOST_SAMPLED | 1])
         some = some[(some > 0) & np.isfinite(some)]
         if some.size:
+            found.whole = found.whole and _is_whole(some)
             found.median = min(found.median, float(np.partition(some, some.size // 2)[some.size // 2]))
 
     def _note_usage(self, usage: Usage, node: Node, inputs: list[Value | None], output: Value) -> None:
@@ -80,6 +104,16 @@ class Survey(Hook):
             usage.cost += output.data.size * terms / _PRODUCTS_PER_ELEMENT
         if node.op_type in ("Add", "Sub") and arrays and (result := largest(output.data)):
             usage.cancellation = max(usage.cancellation, min(map(largest, arrays)) / result)
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    return np.array_equal(array, np.rint(array))
+
+
+def _decides(node: Node, inputs: list[Value | None]) -> bool:
+    floats = (value.data for value in inputs if value and value.is_float)
+    to_float = node.op_type == "Cast" and "float" in helper.tensor_dtype_to_np_dtype(node.attribute("to")).name
+    return bool(node.bodies) or (node.op_type in operators.STEPS and not to_float and not all(map(_is_whole, floats)))
 
 
 def _terms(node: Node, arrays: list[np.ndarray], output: np.ndarray) -> int:

@@ -52,9 +52,10 @@ def add_ranges(rows: Mapping[Node, Row], repairs: Repairs, proposal: Proposal | 
     for node in proposal.kept if proposal else ():
         if row := by_name.get((*node.path, node.name)[0]):
             row.kept = row.kept or node.reason
-            if row.status == "unchecked" and not node.reason.startswith("casts") and "handles" not in node.reason:
-                kind = node.reason.partition(":")[0]
-                row.status = "overflow" if kind == "overflow" else "underflow" if kind == "underflow" else row.status
+    for start, loss in proposal.out_of_range if proposal else ():
+        row = by_name.get((*start.path, start.name)[0])
+        if row and row.status == "unchecked":
+            row.status = loss
 
 
 def add_simulated(rows: Mapping[Node, Row], repairs: Repairs, recording: Recording, index: int) -> None:
