@@ -57,7 +57,7 @@ def truth(name, folder, samples):
 
 def measure(prober, graph, config, samples, expected):
     """One engine. Where it cannot run, the error is that of ONNX's own reference, which really computes in fp16."""
-    results = list(prober.run_all(Request(graph, config, samples, runs=1)))
+    results = [prober.run(Request(graph, config, [feeds], runs=1, keep=True)) for feeds in samples]
     if results[0].status == "ran":
         actual = [result.outputs[graph.output_names[0]] for result in results]
     elif results[0].status == "built":

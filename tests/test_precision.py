@@ -261,7 +261,9 @@ def test_ids_that_pass_through_floats_stay_exact_and_a_label_need_not(study):
 
 @pytest.mark.parametrize("options", [{}, {"bf16": True}])
 def test_a_plan_keeps_the_metadata_and_the_inputs_with_defaults(study, options):
-    text = f"g (float[64] x, float gain) => (float[64] y) {{ {SCALED}  b = Add(n, h)  c = Sub(b, h)  y = Mul(c, gain) }}"
+    text = (
+        f"g (float[64] x, float gain) => (float[64] y) {{ {SCALED}  b = Add(n, h)  c = Sub(b, h)  y = Mul(c, gain) }}"
+    )
     model = parse(text, **LARGE, gain=np.float32(1))
     onnx.helper.set_model_props(model, {"stride": "32"})
     report = study(model, {"x": normal(64, scale=10)}, **options)

@@ -45,6 +45,9 @@ class WeaklyTyped:
         self.loss, self.half_size, self.pinned_size, self.half_latency = loss, half_size, pinned_size, half_latency
         self.builds, self._kept, self.forgets = [], {}, forgets
 
+    def layers_of(self, graph, config, nodes):
+        return [*nodes, "root1_0"]
+
     def start(self, request):
         return SimpleNamespace(done=lambda: True, result=self.run(request))
 
@@ -94,7 +97,7 @@ def test_an_engine_as_large_as_fp32s_proves_nothing(tmp_path, size, verified, pi
     report = on_weakly_typed(WeaklyTyped(half_size=size, pinned_size=pinned_size), "l2=1e-2", tmp_path)
     assert report.workaround.verified == verified
     assert ("does use 16 bits" if verified else "chose fp32 for most layers") in " ".join(report.precision.explanation)
-    assert "--layerPrecisions=square1:fp32,mean1:fp32,root1:fp32" in report.workaround.flags
+    assert "--layerPrecisions=square1:fp32,mean1:fp32,root1:fp32,root1_0:fp32" in report.workaround.flags
 
 
 def test_a_builder_that_chooses_fp32_is_told_to_keep_the_products_in_fp16(tmp_path, monkeypatch):
@@ -104,9 +107,10 @@ def test_a_builder_that_chooses_fp32_is_told_to_keep_the_products_in_fp16(tmp_pa
     for line in (" ".join(report.workaround.flags), (tmp_path / "weakly_typed.sh").read_text()):
         assert all(words in line for words in ("--layerPrecisions=a:fp16,", "square1:fp32", "Constraints=obey"))
     monkeypatch.setitem(sys.modules, "tensorrt", trt := MagicMock())
-    layers = [SimpleNamespace(name=name, num_outputs=0, precision=None) for name in ("a", "square1", "other")]
+    names = "a", "square1", "root1_0", "other"
+    layers = [SimpleNamespace(name=name, num_outputs=0, precision=None) for name in names]
     runpy.run_path(tmp_path / "weakly_typed.py")["hold_in_fp32"](layers, MagicMock())
-    assert [layer.precision for layer in layers] == [trt.float16, trt.float32, None]
+    assert [layer.precision for layer in layers] == [trt.float16, trt.float32, trt.float32, None]
 
 
 @pytest.mark.parametrize("pinned_size", [None, 2**23])

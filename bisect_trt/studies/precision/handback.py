@@ -11,6 +11,7 @@ from pathlib import Path
 from ...compare.accuracy import Scores
 from ...config.build import BuildConfig
 from ...config.spellings import our_flags, trtexec_flags
+from ...config.values import parse_types
 from ...core.results import Measurement, PrecisionReport, Workaround
 from ...core.text import scores_text
 from ...model.build_config import quantized_formats
@@ -127,12 +128,15 @@ def measured(name: str, engine: Engine | None) -> Sequence[Measurement]:
 def _write_layer_settings(directory: Path, config: BuildConfig, proposal: Proposal) -> None:
     line = shlex.join(["trtexec", f"--onnx={MODEL}", *trtexec_flags(config)])
     (directory / _SETTINGS[0]).write_text(f'{line} "$@"\n', encoding="utf-8")
+    # A builder makes several layers of some nodes, and the flags name them all.
+    held = (name for name, kind in parse_types(config.layer_precisions).items() if kind == "fp32" and "*" not in name)
+    layers = list(dict.fromkeys([*proposal.layers, *held]))
     switches = [name.upper() for name in ("fp16", "bf16", "int8", "fp8") if getattr(config, name)]
     flags = [f"set_flag(trt.BuilderFlag.{name})" for name in (*switches, "OBEY_PRECISION_CONSTRAINTS")]
     flags += [] if config.tf32 else ["clear_flag(trt.BuilderFlag.TF32)"]
     script = _SCRIPT.format(
         model=MODEL,
-        layers=pprint.pformat(proposal.layers, width=110, compact=True),
+        layers=pprint.pformat(layers, width=110, compact=True),
         products=pprint.pformat(pinned_products(config, proposal), width=100, compact=True),
         half="bfloat16" if config.bf16 else "float16",
         flags="".join(f"    config.{flag}\n" for flag in flags),

@@ -89,7 +89,8 @@ class Prover:
             return False
         config = dataclasses.replace(bench.config, tf32=bench.config.tf32 and tf32)
         if runtime.picks_types(config):
-            config = weakly_typed_config(config, self._repairs, proposal)
+            layers = bench.subject.layers_of(proposal.graph, config, proposal.layers)
+            config = weakly_typed_config(config, self._repairs, dataclasses.replace(proposal, layers=layers))
             config = self._pinning(config, proposal) if self._pins_products else config
         else:
             config = runtime.after_conversion(config)

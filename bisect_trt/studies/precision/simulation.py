@@ -130,7 +130,7 @@ class Simulation:
             if self.misses(self.score_of({index: results[index]})) and self._misses_at_best(results):
                 self.hardest.sort(key=lambda other: other != index)
                 return False
-        return not (self._pooled and self._misses_at_best(results))
+        return not (self.budget.pooled and self._misses_at_best(results))
 
     def error(self, graph: Graph, like: Graph | None = None) -> float:
         """The error on one hard sample. What the graph has in common with one that it is `like` is run only once."""
@@ -156,7 +156,7 @@ class Simulation:
             return False
         missing = {index for index in others if self.misses(self.score_of({index: results[index]}))}
         others.sort(key=lambda index: (index not in missing, -self.error_of(index, results[index])))
-        self.hardest[:0] = others[: max(len(self.hardest), len(missing) if self._pooled else 0)]
+        self.hardest[:0] = others[: max(len(self.hardest), len(missing) if self.budget.pooled else 0)]
         return True
 
     def first_overflow(self, graph: Graph, headroom: float) -> Node | None:
@@ -187,10 +187,6 @@ class Simulation:
         except CannotRun:
             return {}  # A value has overflowed, or rounding has changed a shape, an index or a loop's trips.
 
-    @property
-    def _pooled(self) -> bool:
-        return any(self.budget.measures[key.rpartition(":")[2]].pooled for key in self.budget.limits)
-
     def _pair(self, index: int, actual: Outputs) -> tuple[Outputs, Outputs]:
         """An id or a count that is off by one is no small error, so no budget has room for it."""
         expected = self.expected[index]
@@ -203,7 +199,7 @@ class Simulation:
 
     def _misses_at_best(self, results: Mapping[int, Outputs]) -> bool:
         """Whether the budget is missed even if all other samples are right. A share, such as top1's, counts those."""
-        others = dict(enumerate(self.expected)) if self._pooled else {}
+        others = dict(enumerate(self.expected)) if self.budget.pooled else {}
         return self.misses(self._worst({**others, **results}))
 
     def _weight(self, array: np.ndarray) -> Value:
