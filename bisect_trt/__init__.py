@@ -1,6 +1,6 @@
 """Find the first node that TensorRT gets wrong in an ONNX model."""
 
-from .api import bisect, diff, precision
+from .api import bisect, check_export, diff, precision
 from .core.errors import BisectError, InputError, SetupError
 from .core.results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
 from .core.version import VERSION as __version__
@@ -20,6 +20,7 @@ __all__ = [
     "Workaround",
     "__version__",
     "bisect",
+    "check_export",
     "diff",
     "load_report",
     "precision",

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .core.errors import InputError, machine_errors
 from .core.progress import Progress
@@ -20,7 +21,7 @@ from .run.task import InterruptibleClock, Task
 
 if TYPE_CHECKING:
     from .data import Source
-    from .run.task import Tensors
+    from .data.eager import Eager
 
 
 def bisect(
@@ -74,6 +75,38 @@ def diff(
     return bisect_with(supervise, other, inputs, output, options, progress, "diff", good)
 
 
+def check_export(
+    module: Any,
+    args: Any,
+    model: PathLike | None = None,
+    output: PathLike | None = None,
+    options: Options | None = None,
+    progress: Callable[[str, int], None] | None = None,
+) -> Report:
+    """Name the first submodule of a PyTorch `module` whose result the ONNX file `model` does not reproduce.
+
+    `args` is a tensor, a tuple of arguments or a mapping of keyword arguments. Give other values than those that the
+    file was exported with: a constant or a branch that tracing froze shows only then. With no `model`, the module is
+    exported here, checked on variations of `args` too, and the file is left in the report folder.
+
+    The module runs in eval mode. The other arguments, the report and the errors are those of `diff`.
+    """
+    from .data.pytorch import Example
+    from .model.load import load_model
+
+    example = Example(module, args)
+    eager = example.record(varied=model is None)
+    with scratch_folder() as exported:
+        if model is None:
+            example.export(model := exported / "model.onnx")
+        graph = load_model(Path(model))
+        inputs = [call.feeds(graph) for call in eager.calls]
+        report = bisect_with(supervise, model, inputs, output, options, progress, "diff", eager)
+        for file in exported.iterdir():
+            shutil.move(file, report.directory)
+    return report
+
+
 def bisect_with(
     execute: Callable[[Task, Progress], Report],
     model: PathLike | None,
@@ -82,7 +115,7 @@ def bisect_with(
     options: Options | None = None,
     progress: Progress | None = None,
     command: Command = "bisect",
-    good: PathLike | list[Tensors] | None = None,
+    good: PathLike | Eager | None = None,
 ) -> Report:
     """`execute` is `supervise`, or `run.execute` to stay in this process."""
     clock = InterruptibleClock()
@@ -92,7 +125,7 @@ def bisect_with(
     for path in (model, output or Path.cwd(), options.engine, *options.plugins):
         _require_utf8(path)
     sources = _plain_sources(inputs)
-    truth = None if good is None else good if isinstance(good, list) else Path(good)
+    truth = Path(good) if isinstance(good, str | os.PathLike) else good
     options = dataclasses.replace(
         options,
         observed=_plain_sources(options.observed) or None,

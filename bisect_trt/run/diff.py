@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from ..config.values import parse_size
 from ..core.errors import InputError
 from ..core.progress import Loading
 from ..core.results import Finding, SampleResult
-from ..core.text import error_text, listing, quoted, scores_text
+from ..core.text import error_text, listing, printable, quoted, scores_text
 from ..core.version import VERSION
+from ..data.eager import Eager
 from ..model.case import Case
 from ..model.load import load_model
 from ..model.origin import node_text
@@ -39,6 +41,10 @@ from .session import Session
 from .task import Task
 
 _MOST_RANKED, _RANKED_WITH_REPRO = 12, 3
+_TRACED = (
+    "Look there for a Python number made from a tensor, or an `if` on one: tracing keeps the value or the branch of "
+    "its example. Use tensor operations, such as `torch.where`, in their place."
+)
 
 
 def run_diff(task: Task, session: Session, budget: Budget | None) -> Events:
@@ -57,8 +63,9 @@ class _Diff:
         self._cases = session.cases(good or self._graph, parsed(task.options))
         if fed := [spec.name for spec in self._cases.specs if spec.name in self._graph.defaults]:
             self._graph = self._graph.fed(fed)
-        # PyTorch uses TF32 on a GPU by default, and ONNX Runtime as the reference never does.
-        self._judge = Judge(Reference(task.options.reference, session.clock), Precision(tf32=good is None))
+        self._eager = task.good if isinstance(task.good, Eager) else None
+        precision = Precision(tf32=bool(self._eager and self._eager.tf32))
+        self._judge = Judge(Reference(task.options.reference, session.clock), precision)
         self._outputs = Store(task.scratch, self._memory)
 
     def run(self) -> Events:
@@ -89,8 +96,8 @@ class _Diff:
         count, case = len(self._cases), self._cases[index]
         self._session.progress(f"Comparing sample {index + 1:,} of {count:,}" if count > 1 else "Comparing the two")
         theirs = with_graph(case, self._graph)
-        if isinstance(self._task.good, list):
-            case = as_case(self._task.good[index], theirs)
+        if self._eager:
+            case = as_case(self._eager.calls[index].tensors(self._graph), theirs)
         good = self._record(case)
         for error in good.failures.values():
             raise InputError(
@@ -131,13 +138,21 @@ class _Diff:
         ]
         findings: list[Finding] = []
         for group in groups:
-            first = group[0]
+            first, cause = group[0], group[0].cause.ref()
             summary = f"{other} {sentences.lost_range(group)}"
+            effect = sentences.effect(first, quoted(first.match.partner))
             if first.blame == "backend":
-                effect = sentences.effect(first, quoted(first.match.partner))
                 summary = f"{other} parts from {good} at {sentences.where(first)}: {effect}."
-            notes = list(sentences.differences(first)) if first.blame == "backend" else [_KEEP_IN_FP32]
-            findings.append(self._finding(alignment, len(findings) + 1, group, summary, notes))
+            notes = list(sentences.differences(first)) if first.blame == "backend" else [sentences.KEEP_IN_FP32]
+            if self._eager and first.blame == "backend":
+                module = self._eager.calls[index].culprit(
+                    cause.module, alignment.good.graph.weights[first.match.partner]
+                )
+                name = f"`{printable(module)}`" if module else "the module's own `forward`"
+                summary = f"The export does not reproduce {name}. It parts at {sentences.where(first)}: {effect}."
+                cause, notes = dataclasses.replace(cause, module=module), [_TRACED]
+            finding = self._finding(alignment, len(findings) + 1, group, summary, notes)
+            findings.append(dataclasses.replace(finding, cause=cause))
         yield from self._table(index, alignment, groups)
         yield events.Findings(findings)
         if parting.more:
@@ -216,12 +231,9 @@ class _Diff:
         )
 
 
-_KEEP_IN_FP32 = "Keep these nodes in fp32. `bisect-trt precision` on the good model finds the fewest that need it."
-
-
 def _labels(task: Task) -> tuple[str, str]:
     if not isinstance(task.good, Path):
-        return "the PyTorch module", "the export"
+        return "the PyTorch module", "The export"
     paths = task.good, task.model
     good, other = (quoted(path.name if task.good.name != task.model.name else str(path)) for path in paths)
     return good, other

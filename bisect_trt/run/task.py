@@ -10,11 +10,8 @@ from ..core.clock import Clock
 from .options import Command, Options
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from ..data import Source
-
-    Tensors = dict[str, np.ndarray]
+    from ..data.eager import Eager
 
 
 class InterruptibleClock(Clock):
@@ -39,4 +36,4 @@ class Task:
     clock: InterruptibleClock
     command: Command = "bisect"
     # What a diff holds the model to: another model, or what a PyTorch module computed from each sample.
-    good: Path | list[Tensors] | None = None
+    good: Path | Eager | None = None

@@ -20,6 +20,8 @@ from .stretch import is_quantized
 _LONGEST_VALUE = 60
 _ROUNDING = 1e-3
 
+KEEP_IN_FP32 = "Keep these nodes in fp32. `bisect-trt precision` on the fp32 model finds the fewest that need it."
+
 
 def effect(place: Place, counterpart: str) -> str:
     """How the stretch's result differs from the good side's, which `counterpart` names."""
@@ -34,7 +36,7 @@ def where(place: Place) -> str:
     others = [node for node in place.stretch.nodes if node is not place.cause and node.op_type != "Constant"]
     if not others or place.blame == "overflow":
         return node_text(place.cause.ref())
-    return f"{node_text(place.cause.ref())}, or in the {counted(len(others), 'node')} compared along with it"
+    return f"{node_text(place.cause.ref())}, in a stretch of {len(others) + 1:,} nodes from {others[0]!r}"
 
 
 def lost_range(places: Sequence[Place]) -> str:
@@ -98,7 +100,8 @@ def coverage(alignment: Alignment) -> str:
     """How much of the comparison is tensor by tensor."""
     good, other = alignment.good.graph, alignment.other
     if not good.nodes:
-        spare = [name for name in good.weights if not alignment.claims[name]]
+        found = {id(array) for name, array in good.weights.items() if alignment.claims[name]}
+        spare = [name for name, array in good.weights.items() if id(array) not in found]
         rest = f" The model computes nothing like {listing(spare, 4)}." if spare else ""
         return f"Matched {len(good.weights) - len(spare):,} of the {counted(len(good.weights), 'given tensor')}.{rest}"
     floats = [

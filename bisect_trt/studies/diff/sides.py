@@ -13,6 +13,7 @@ from ...core.errors import InputError
 from ...core.text import first_few, quoted, shape_text
 from ...model.case import Case
 from ...model.graph import Graph, Node
+from ...model.origin import module_of
 from ...model.save import tensor_info
 from ...model.spec import TensorSpec
 from ...model.values import Value
@@ -46,7 +47,9 @@ def as_case(tensors: Mapping[str, np.ndarray], other: Case) -> Case:
     Its outputs are the last of the tensors that the model has under the same name: these must agree.
     """
     graph = other.graph
-    named = [name for name in tensors if name in graph.producer]
+    # A module's name, such as "relu", can be that of some other tensor by chance.
+    inner = graph.producer.keys() - {module_of(node.proto) for node in graph.nodes}
+    named = [name for name in tensors if name in inner or name in graph.output_names]
     read = {name for node in graph.ancestors(named) for name in node.inputs}
     ends = [name for name in named if name in graph.output_names or name not in read]
     weights = {name: array for name, array in tensors.items() if name not in other.feeds}

@@ -27,11 +27,13 @@ from ...model.spec import TensorSpec
 from ...model.values import widen
 from ...probe.bench import Bench
 from ...probe.comparison import Comparison, worst
-from ...probe.request import Request
+from ...probe.variant import Variant
 from ...reference.kernels import CannotRun
 from ...reference.recording import Recording
+from ..diff.sentences import coverage
 from ..samples import Samples
 from .arrays import is_numeric
+from .export import EXPORT_AGAIN, compare_tensors, find_expected, lost_range, parting_diagnosis, read_inner
 from .mistakes import explain_observed
 
 # trtexec prints six digits.
@@ -63,8 +65,10 @@ class UserOutputCheck:
         """Try the user's outputs before the search, so that a bad file is refused at once."""
         for flag, source in self._sources.items():
             if source:
-                self._outputs[flag] = drafts = find_outputs(source, _output_specs(first))[:samples]
-                self.notices += read_outputs(drafts, _output_specs(first), 0, lenient=flag == "observed").notices
+                specs = _output_specs(first)
+                drafts = find_expected(source, specs, first) if flag == "expected" else find_outputs(source, specs)
+                self._outputs[flag] = drafts = drafts[:samples]
+                self.notices += read_outputs(drafts, specs, 0, lenient=flag == "observed").notices
                 if (count := len(drafts)) < samples:
                     self.notices.append(f"--{flag} has outputs for only the first {count:,} of {samples:,} samples.")
 
@@ -76,8 +80,8 @@ class UserOutputCheck:
         if not runtime.can_run:
             raise SetupError(f"The engine {name} cannot be run, since there is no GPU. Check nvidia-smi.")
         bench.progress("Running your engine")
-        for case in cases:
-            result = bench.subject.run(Request.of(case, bench.config, engine=path.resolve()))
+        evaluation = bench.evaluate(Variant(cases[0].graph, bench.config), cases, engine=path.resolve(), keep=False)
+        for result in evaluation.results():
             message = printable(" ".join(result.message.split()))
             if result.status == "bad_engine":
                 raise InputError(f"The engine {name} {why_unloadable(message, runtime.label)} It said: {message}")
@@ -86,8 +90,6 @@ class UserOutputCheck:
             if result.status == "environment":
                 raise SetupError(message)
             self._engine.append(result)
-            if result.status != "ran":
-                return
 
     def diagnose(self, samples: Samples) -> list[Diagnosis]:
         """For each of the export, the engine and the program, what is wrong on the first sample that shows anything."""
@@ -130,20 +132,37 @@ class UserOutputCheck:
         # Training frameworks use TF32 on a GPU by default.
         judge, case = self._bench.judge, sample.recording.case
         judge = dataclasses.replace(judge, precision=dataclasses.replace(judge.precision, tf32=True))
-        judgements = judge.compare(case, sample.recording.lookup).rate(self._load("expected", sample))
+        outputs = self._load("expected", sample)
+        judgements = judge.compare(case, sample.recording.lookup).rate(outputs)
         doubtful = {} if judge.tolerance else _doubtful(judgements)
-        if worst(judgements) > 1 or (doubtful and case.graph.quantized):
+        wrong, matched = worst(judgements) > 1 or (doubtful and case.graph.quantized), ""
+        if inner := read_inner(self._outputs["expected"][sample.number], sample.recording):
+            parting = compare_tensors(self._bench, judge, sample.recording, inner | outputs)
+            matched = f" {coverage(parting.alignment)}"
+            # A line that the user drew for the outputs stands.
+            if parting.places and (wrong or not (judge.tolerance and outputs)):
+                return [parting_diagnosis(parting)]
+            if not outputs and not parting.alignment.claims[next(reversed(inner))]:
+                self.doubt = (
+                    f"The framework's tensors do not show whether the export is sound.{matched} Add its outputs."
+                )
+                return []
+        if wrong:
             evidence = f"ONNX Runtime already differs from the framework, {_how(judgements)}."
-            fix = "Export in eval mode, heed the exporter's tracing warnings, and check that both got the same input."
+            fix = EXPORT_AGAIN
             if case.graph.quantized:
                 fix = "If those outputs are the float model's, this is what the quantisation loses: calibrate it again."
             return [Diagnosis("export", f"The export is at fault: {evidence}", fix)]
+        if overflow := lost_range(self._bench, sample.recording):
+            return [overflow]
         if doubtful:
             return self._undecided("The framework's outputs", doubtful)
+        if not outputs:
+            return f"ONNX Runtime follows the framework as far as its tensors go.{matched}"
         error = max((found.error for found in judgements.values()), default=0)
         if error > CLOSE:
             return f"ONNX Runtime is {error_text(error)} off the framework's outputs, which is within rounding's reach."
-        return "ONNX Runtime matches the training framework's outputs, so the export is sound."
+        return f"ONNX Runtime matches the training framework's outputs, so the export is sound.{matched}"
 
     def _prebuilt(self, sample: _Sample) -> list[Diagnosis] | str:
         engine, comparison = self._engine[sample.number], sample.comparison
