@@ -56,6 +56,6 @@ def test_a_node_is_worded_with_its_module_and_line(source):
 
 
 def test_the_modules_of_repeated_layers_are_counted():
-    modules = ["head", "", *(f"block.{layer}.layer_norm" for layer in range(13) for _ in "ab")]
+    modules = ["head", "", *(f"block.{layer}.layer_norm" for layer in range(12) for _ in "ab"), "final_layer_norm"]
     nodes = [NodeRef(f"n{index}", "Pow", module=module) for index, module in enumerate(modules)]
     assert modules_text(nodes) == "the 13 `layer_norm` modules, `head`, 'n1'"

@@ -49,6 +49,10 @@ def modules_text(nodes: Iterable[NodeRef]) -> str:
             groups.setdefault(_role(node.module), {})[node.module] = None
         else:
             loose[quoted(node.name)] = None
+    for role in list(groups):
+        # A "final_layer_norm" is one more "layer_norm".
+        if wider := next((other for other in groups if role.endswith(f"_{other}") and len(groups[other]) > 1), None):
+            groups[wider] |= groups.pop(role)
     phrases = [
         f"the {len(modules):,} `{printable(role)}` modules" if len(modules) > 1 else f"`{printable(min(modules))}`"
         for role, modules in sorted(groups.items(), key=lambda group: -len(group[1]))
