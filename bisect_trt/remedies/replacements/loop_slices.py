@@ -76,7 +76,7 @@ def _sliced_axis(b: Builder, node: gs.Node) -> int | None:
     data, _, _, axes, steps = b.inputs(node, 5)
     number, step = value_of(b, axes), value_of(b, steps) if steps else 1
     if axes is None:
-        return 0 if step == 1 and data.shape is not None and len(data.shape) == 1 else None
+        return 0 if step == 1 and len(_shape(b, data)) == 1 else None
     return number.item() if number is not None and number.size == 1 and step == 1 else None
 
 
@@ -93,17 +93,15 @@ def _is_one_row(b: Builder, node: gs.Node, trip: gs.Variable) -> bool:
 
 
 def _whole(b: Builder, node: gs.Node, axis: int) -> _Rows:
-    data = node.inputs[0]
-    if data.shape is None:
-        raise _Mixes
-    axis %= len(data.shape)
+    data, rank = node.inputs[0], len(_shape(b, node.inputs[0]))
+    axis %= rank
     size = b.size(data, axis)
     places = b.Range(0, size, 1)
     start, end = (b.cast(bound, np.int64) for bound in node.inputs[1:3])
     # Adding the size only to a negative bound keeps an end of "the largest integer" from overflowing.
     start, end = (b.Add(bound, b.Where(b.Less(bound, 0), size, 0)) for bound in (start, end))
     mask = b.And(b.Not(b.Less(places, start)), b.Less(places, end))
-    return _Rows(mask, tuple(tensor.name for tensor in node.inputs[1:3]), axis, len(data.shape))
+    return _Rows(mask, tuple(tensor.name for tensor in node.inputs[1:3]), axis, rank)
 
 
 def _follow(b: Builder, node: gs.Node, rows: dict[str, _Rows]) -> list[gs.Variable] | None:

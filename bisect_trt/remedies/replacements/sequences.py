@@ -185,7 +185,8 @@ class _Lowering:
             raise _Unknown
         axis %= len(x.shape)
         size = x.shape[axis] if isinstance(x.shape[axis], int) else None
-        if split is None:
+        # PyTorch writes `unbind` with a split of 1, and ONNX Runtime heeds `keepdims` there too.
+        if split is None or (fixed is not None and fixed.tolist() == 1):
             keeps, others = node.attrs.get("keepdims", 1), [item for item in range(len(x.shape)) if item != axis]
             if size is not None:
                 return [[b.Gather(x, [index] if keeps else index, axis=axis) for index in range(size)]]
