@@ -17,6 +17,7 @@ from ..rewrite import Tensors, rewrite
 from .probing import AffineMap, Dense, NoResult, affine_map
 
 _LARGEST_INPUT = 2**26
+_ANY_BATCH = 2
 # What this rewrite writes, or is no better than.
 _BASIC = {"Add", "Conv", "Flatten", "Gather", "Gemm", "MatMul", "Mul", "ReduceSum", "Reshape", "Squeeze", "Unsqueeze"}
 # Probing shows that an axis is a batch at the sizes tried. Only these operators' definitions make it one at any size.
@@ -45,10 +46,16 @@ def _match(graph: Graph, node: Node, tensors: Tensors) -> tuple[str, AffineMap] 
         return None
     (name,), (output,) = varying, node.outputs
     shape, dtype = tensors.shape(name), tensors.dtype(name)
-    if not shape or not tensors.shape(output) or dtype != tensors.dtype(output) or dtype.kind in "OSUc":
+    if (
+        not shape
+        or not tensors.shape(output)
+        or dtype is None
+        or dtype != tensors.dtype(output)
+        or dtype.kind in "OSUc"
+    ):
         return None
-    sampled = tensors.sample(name).shape
-    if (None in shape and node.op_type not in _BATCHED) or not 0 < math.prod(sampled) <= _LARGEST_INPUT:
+    probed = tuple(_ANY_BATCH if size is None else size for size in shape)
+    if (None in shape and node.op_type not in _BATCHED) or not 0 < math.prod(probed) <= _LARGEST_INPUT:
         return None
     alone = Graph([node], [], [], {}, graph.header)
 
@@ -59,7 +66,7 @@ def _match(graph: Graph, node: Node, tensors: Tensors) -> tuple[str, AffineMap] 
             raise NoResult
         return results[0]
 
-    affine = affine_map(function, sampled)
+    affine = affine_map(function, probed)
     if affine is None or any(size is None and axis not in affine.layout.free for axis, size in enumerate(shape)):
         return None
     exact = not isinstance(affine.linear, Dense) and affine.linear.only_moves and not affine.offset.any()

@@ -83,6 +83,8 @@ class _Lowering:
         self.sequences: dict[str, _Sequence] = {}
 
     def at_top_level(self, node: gs.Node, b: Builder) -> list[gs.Variable] | None:
+        # A replacement needs a node. This one is pruned.
+        b.Identity(b.constant(0))
         outputs = list(node.outputs)
         if (results := self.lowered(node)) is None:
             raise _Unknown
@@ -90,8 +92,6 @@ class _Lowering:
             if results[slot] is None and old.name in b.graph.output_names:
                 results[slot] = b.Identity(self.stacked(self.sequences[old.name]))
         node.outputs = [old for old, new in zip(outputs, results, strict=True) if new is not None]
-        # A replacement needs a node. This one is pruned.
-        b.Identity(b.constant(0))
         return [new for new in results if new is not None]
 
     def lowered(self, node: gs.Node) -> list[Any] | None:
@@ -99,7 +99,7 @@ class _Lowering:
         reads = any(tensor.name in self.sequences for tensor in node.inputs)
         if node.op == "Identity" and not reads:
             return None
-        if (method := getattr(self, node.op, None)) is None:
+        if node.domain or (method := getattr(self, node.op, None)) is None:
             if reads:
                 raise _Unknown
             return None
@@ -266,6 +266,8 @@ class _Lowering:
     def body_output(self, tensor: gs.Variable, sequence: gs.Variable) -> gs.Variable:
         result = self.b.Identity(tensor)
         result.dtype = tensor.dtype or sequence.dtype
+        if result.dtype is None:
+            raise _Unknown
         return result
 
 
