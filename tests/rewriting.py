@@ -114,7 +114,7 @@ def tensors_of(tmp_path):
     def record(model, feeds, *others):
         graph, reference = Graph.of_model(model), Reference("cpu", Clock())
         recording = Recording(Case(graph, feeds), reference, tmp_path, 2**30)
-        return RecordedTensors(recording, reference, [Case(graph, other) for other in others])
+        return RecordedTensors(recording, reference)
 
     return record
 

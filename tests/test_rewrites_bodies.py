@@ -58,7 +58,8 @@ def test_a_loop_that_appends(equal, random):
     new_axis, start = random.pick(0, 1), random.pick("SequenceEmpty()", "SequenceConstruct(state)")
     model = parse(
         f"""g (float[T, 2, 3] x, float[2, 3] state) => (float[?, ?{", ?" * new_axis}] y, float[2, 3] end) {{
-            rows = SplitToSequence<keepdims = 0>({random.pick("x", "x, one")})  count = SequenceLength(rows)  start = {start}
+            rows = SplitToSequence<keepdims = 0>({random.pick("x", "x, one")})
+            count = SequenceLength(rows)  start = {start}
             found, end = Loop(count, yes, start, state) <body = b (int64 i, bool c, seq(float) some, float[2, 3] old)
                 => (bool go, seq(float) more, float[2, 3] new) {{
                 row = SequenceAt(rows, i)  new = Add(old, row)  more = SequenceInsert(some, new)  go = Identity(c)

@@ -62,13 +62,10 @@ def test_upsample_by_gather(equal, random):
 
 
 def test_only_an_axis_of_fixed_size_is_gathered(equal, rewritten):
-    model = parse(
-        'g (float[N, 1, H, 4] x) => (float[?, ?, ?, ?] y) { y = Resize<mode = "linear">(x, , s) }',
-        s=np.float32([1, 1, 2, 2]),
-    )
-    first = {"x": normal(1, 1, 3, 4)}
-    equal(resize_by_gather, model, first, {"x": normal(5, 1, 3, 4)}, atol=1e-6)
-    assert rewritten(resize_by_gather, model, first, {"x": normal(1, 1, 6, 4)}) is None
+    text = 'g (float[N, 1, %s, 4] x) => (float[?, ?, ?, ?] y) { y = Resize<mode = "linear">(x, , s) }'
+    first, scales = {"x": normal(1, 1, 3, 4)}, np.float32([1, 1, 2, 2])
+    equal(resize_by_gather, parse(text % 3, s=scales), first, {"x": normal(5, 1, 3, 4)}, atol=1e-6)
+    assert rewritten(resize_by_gather, parse(text % "H", s=scales), first) is None
 
 
 @seeds(20)
@@ -122,7 +119,6 @@ def test_a_resize_that_does_nothing_on_the_sample_stays(tensors_of):
         opset=18,
     )
     tensors = tensors_of(model, {"x": normal(1, 3, 8, 8), "like": normal(1, 3, 8, 8)})
-    tensors = getattr(tensors, "proven", tensors)
     assert resize_by_gather.apply(tensors.graph, tensors.graph.nodes, tensors) is None
     new = to_model(resize_by_coordinates.apply(tensors.graph, tensors.graph.nodes, tensors))
     feeds = {"x": normal(1, 3, 16, 5), "like": normal(1, 3, 7, 9)}
