@@ -6,7 +6,7 @@ from graphs import normal, parse
 from rewriting import operators, results, seeds, spoiled
 
 from bisect_trt.remedies.replacements.loop_slices import mask_loop_slices
-from bisect_trt.remedies.replacements.loops import unroll_loop
+from bisect_trt.remedies.replacements.loops import trim_loop, unroll_loop
 from bisect_trt.remedies.replacements.sequences import sequences_as_tensors
 
 pytest_plugins = ["rewriting"]
@@ -147,6 +147,14 @@ RUNNING = """g (float[5] x, float[1] start) => (float[1] y, float[?, 1] all) {
 def test_one_row_for_each_trip_is_gathered(equal):
     model = parse(RUNNING % ("part = Slice(x, from, to)", "Identity(c)"), count=np.int64(5), **NUMBERS)
     assert "Slice" not in operators(equal(mask_loop_slices, model, {"x": normal(5), "start": normal(1)}))
+
+
+def test_a_stacked_output_that_nothing_reads_is_removed(equal, rewritten):
+    model = parse(RUNNING % ("part = Gather(x, from)", "Identity(c)"), count=np.int64(5), **NUMBERS)
+    feeds = {"x": normal(5), "start": normal(1)}
+    assert rewritten(trim_loop, model, feeds) is None
+    del model.graph.output[1]
+    assert equal(trim_loop, model, feeds).graph.node[0].output == ["y"]
 
 
 @seeds(4)

@@ -14,7 +14,7 @@ from .integers import bitwise_by_arithmetic, mod_by_division
 from .lift_conv_to_2d import lift_conv_to_2d
 from .linear import linear_by_constants
 from .loop_slices import mask_loop_slices
-from .loops import guard_loop, unroll_loop
+from .loops import guard_loop, trim_loop, unroll_loop
 from .pad_non_zero import pad_non_zero
 from .products import cumulative_product_as_loop, determinant_by_elimination
 from .recurrence_as_loop import recurrence_as_loop
@@ -51,6 +51,7 @@ REWRITES = (
     scatter_in_loop,
     recurrence_as_loop,
     mask_loop_slices,
+    trim_loop,
     guard_loop,
     unroll_loop,
     lift_conv_to_2d,

@@ -15,6 +15,7 @@ import onnx_graphsurgeon as gs
 from ..builder import Builder, node_rewrite
 from ..rewrite import is_breakdown
 from .body_edits import edit_body, value_of
+from .loops import drop_unread_stacks
 
 _ELEMENTWISE = frozenset(
     "Abs Add Cast Clip Cos Div Equal Erf Exp Gelu Greater Identity LeakyRelu Less Log Max Min Mul Neg Not Pow "  # noqa: SIM905
@@ -68,6 +69,7 @@ def mask_loop_slices(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
         return None
     for tensor in (output for inner in body.nodes for output in inner.outputs if output.name in rows):
         tensor.shape = None
+    drop_unread_stacks(node, b)
     return b.keep(node)
 
 

@@ -1,4 +1,4 @@
-"""A Loop, guarded against one more trip or unrolled."""
+"""A Loop, guarded against one more trip, trimmed or unrolled."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from ...model.graph import Graph, Node
 from ...model.rename import rename_in_node
 from ..builder import Builder, node_rewrite
-from ..rewrite import Tensors, replaced, rewrite
+from ..rewrite import Tensors, is_breakdown, replaced, rewrite
 
 _MOST_UNROLLED_NODES = 4096
 
@@ -31,6 +31,22 @@ def guard_loop(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
     node.inputs.append(condition)
     node.outputs.append(b.variable(np.dtype(bool)))
     return b.keep(node)[:-1]
+
+
+@node_rewrite("Loop", "Removed the stacked outputs of {} that nothing reads.", suits=is_breakdown)
+def trim_loop(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
+    return b.keep(node) if drop_unread_stacks(node, b) else None
+
+
+def drop_unread_stacks(node: gs.Node, b: Builder) -> bool:
+    """Whether the Loop had any. TensorRT-RTX fails on them when the number of trips is an input."""
+    body, carried, names = node.attrs["body"], len(node.inputs) - 2, {*b.graph.consumers, *b.graph.output_names}
+    unread = [slot for slot, tensor in enumerate(node.outputs) if slot >= carried and tensor.name not in names]
+    if len(unread) == len(node.outputs):
+        return False
+    for slot in reversed(unread):
+        del node.outputs[slot], body.outputs[slot + 1]
+    return bool(unread)
 
 
 @rewrite("Unrolled {}, whose number of trips is fixed.")
