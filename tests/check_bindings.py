@@ -31,7 +31,7 @@ CLASSES = {
     "IOptimizationProfile": "profile",
     "IPluginRegistry": "get_plugin_registry",
     "IRuntimeConfig": "runtime_config",
-    "ITensor": "tensor get_input get_output",
+    "ITensor": "tensor first get_input get_output",
     "ITimingCache": "cache saved",
     "OnnxParser": "parser",
     "ParserError": "error",
@@ -40,6 +40,9 @@ CLASSES = {
 # Names that the code overrides or puts together.
 INDIRECT = [
     "ILogger.log",
+    "IBuilderConfig.all_build_routes",
+    "OnnxParserFlag.NATIVE_INSTANCENORM",
+    *(f"LayerType.{name}" for name in ("CAST", "IDENTITY")),
     *(f"DataType.{name}" for name in ("FLOAT", "HALF", "BF16", "FP8", "BOOL", "INT8", "UINT8", "INT32", "INT64")),
     *(row.builder.format(value) for row in FLAGS.values() if row.builder for value in ("PREFER", "OBEY")),
 ]

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import os
@@ -6,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import venv
 from functools import cache, partial
 from pathlib import Path
 
@@ -31,9 +33,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # In this process, a run sees what a test has patched, and need not import onnx again.
 bisect = partial(bisect_with, execute)
 
-# The interpreters that are this one with some variables set, so that a warm copy can stand for them.
-_VARIABLES = {sys.executable: {}}
 _COLD_START = process.start
+
+
+def _planted_variables(python):
+    """What a script that starts this interpreter with planted faults sets. None for any other interpreter."""
+    if python == sys.executable:
+        return {}
+    with contextlib.suppress(OSError, ValueError):
+        *words, program, _ = shlex.split(Path(python).read_text())
+        variables = dict(word.split("=", 1) for word in words if "=" in word)
+        if program == sys.executable and variables.get("PYTHONPATH") == str(FAULTY):
+            return variables
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,9 +58,10 @@ def warm_processes():
     paths = os.environ.get("PYTHONPATH")
 
     def start(words, variables, stdout, stderr):
-        if words[0] not in _VARIABLES or os.environ.get("PYTHONPATH") != paths:
+        planted = _planted_variables(words[0])
+        if planted is None or os.environ.get("PYTHONPATH") != paths:
             return _COLD_START(words, variables, stdout, stderr)
-        return warm().start(words[1:], {**os.environ, **variables, **_VARIABLES[words[0]]}, stdout, stderr)
+        return warm().start(words[1:], {**os.environ, **variables, **planted}, stdout, stderr)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(process, "start", start)
@@ -93,7 +106,6 @@ def planted(tmp_path):
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         path.write_text(f'#!/bin/sh\n{settings} exec {shlex.quote(sys.executable)} "$@"\n')
         path.chmod(0o755)
-        _VARIABLES[str(path)] = variables
         return path
 
     return make
@@ -146,11 +158,10 @@ def old_python(tmp_path_factory):
     if sys.version_info >= (3, 14):
         pytest.skip(f"{OLD_RUNTIME} has no wheel for this Python")
     folder = tmp_path_factory.mktemp("old")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    venv.create(folder, symlinks=True)
     python = folder / "bin" / "python"
-    subprocess.run(
-        [python, "-m", "pip", "install", "-q", "--no-compile", "--no-deps", OLD_RUNTIME, "numpy"], check=True
-    )
+    install = ["--python", python, "install", "-q", "--no-compile", "--no-deps", OLD_RUNTIME, "numpy"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     return python
 
 

@@ -16,7 +16,7 @@ CPU = ("--backend", "ort:cpu")
 MODEL, INPUTS = files("healthy_cnn")
 
 
-def test_json_is_alone_on_standard_output(command, planted, tmp_path):
+def test_json_is_alone_on_standard_output(command, cold_processes, planted, tmp_path):
     python = planted({"effect": "zero", "nodes": ["relu_4"]})
     status, out, err = command(MODEL, "--input", INPUTS, *CPU, "--python", python, "--json", "-o", "out")
     report = json.loads(out)

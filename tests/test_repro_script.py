@@ -61,12 +61,12 @@ NO_KERNEL = "No kernel for 'a' of size 12"
 )
 def test_only_the_recorded_failure_gives_1(run, planted, tmp_path, recorded, others):
     model = parse("g (float[2, 8] x) => (float[?, 8] y) { y = Neg(x) }")
-    folder = unpacked(run(model, None, [recorded], timeout=3), tmp_path)
+    folder = unpacked(run(model, None, [recorded], timeout=2), tmp_path)
     assert answer(folder) == 0
     assert [answer(folder, planted(fault)) for fault, _ in others] == [status for _, status in others]
 
 
-def test_what_is_missing_gives_2(run, cold_processes, planted, tmp_path):
+def test_what_is_missing_gives_2(run, planted, tmp_path):
     python = planted(at_neg("zero"))
     folder = unpacked(run(chain(3), python=python), tmp_path)
     for name in ("repro.onnx", "repro.json", "inputs.npz", "expected.npz"):

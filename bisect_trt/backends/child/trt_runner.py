@@ -241,15 +241,13 @@ def read_engine(path: Path) -> bytes:
 def inspected_layers(described: str) -> list[Any]:
     """The inspector's layers, each tensor with the one field "Format/Datatype" that TensorRT 11 has split in two."""
     layers = json.loads(described, strict=False)["Layers"]
-    for layer in layers:
-        tensors = [*layer.get("Inputs", ()), *layer.get("Outputs", ())] if isinstance(layer, dict) else ()
-        for tensor in tensors:
-            if "Datatype" in tensor:
-                layout = tensor.get("Format", "")
-                # The values of a tensor in any layout but the plain one cannot be read in order.
-                plain = not layout or "linear" in layout.lower()
-                layout = layout if plain else f"{layout} vectorized"
-                tensor.setdefault("Format/Datatype", f"{layout} {tensor['Datatype']}".strip())
+    detailed = [entry for entry in layers if isinstance(entry, dict)]
+    for fields in (fields for entry in detailed for side in ("Inputs", "Outputs") for fields in entry.get(side, ())):
+        if "Datatype" in fields:
+            layout = fields.get("Format", "")
+            if layout and "linear" not in layout.lower():  # Its values cannot be read in order, whatever it is called.
+                layout += " vectorized"
+            fields.setdefault("Format/Datatype", f"{layout} {fields['Datatype']}".strip())
     return layers
 
 
