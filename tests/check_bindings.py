@@ -40,18 +40,22 @@ CLASSES = {
 # Names that the code overrides or puts together.
 INDIRECT = [
     "ILogger.log",
-    "IBuilderConfig.all_build_routes",
     "OnnxParserFlag.NATIVE_INSTANCENORM",
     *(f"LayerType.{name}" for name in ("CAST", "IDENTITY")),
     *(f"DataType.{name}" for name in ("FLOAT", "HALF", "BF16", "FP8", "BOOL", "INT8", "UINT8", "INT32", "INT64")),
-    *(row.builder.format(value) for row in FLAGS.values() if row.builder for value in ("PREFER", "OBEY")),
 ]
+# A runtime is asked for each of these before it is used, so it is enough that some version has it.
+OPTIONAL = {
+    *(row.builder.format(value) for row in FLAGS.values() if row.builder for value in ("PREFER", "OBEY")),
+    "IBuilderConfig.all_build_routes",
+    "IAlgorithmSelector",
+    "INetworkDefinition.mark_unfused_tensors_as_debug_tensors",
+    "IExecutionContext.unfused_tensors_debug_state",
+}
 # IOutputAllocator looks these up in a subclass, so they show only as text in the binary.
 CALLBACKS = ("reallocate_output", "reallocate_output_async", "notify_shape")
-# What a version lacks, and the code does without: TensorRT-RTX's own API in all, weak typing and the algorithm
-# selector from 11 on, and unfused debug tensors before 10.12.
-RTX_ONLY = ("Capabilit", "capabilit", "Specialization", "runtime_config", "IRuntimeConfig")
-WEAK = [row.builder.format(value) for row in FLAGS.values() if row.weak for value in ("PREFER", "OBEY")]
+# What none of these versions has: TensorRT-RTX's own API, and a flag of TensorRT 8.
+ELSEWHERE = ("ENABLE_TACTIC_HEURISTIC", "Capabilit", "capabilit", "Specialization", "runtime_config", "IRuntimeConfig")
 MISSING = """
 import json, operator, sys, tensorrt_bindings as trt
 def has(name):
@@ -80,7 +84,7 @@ def used_names():
         node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Attribute)
     )
     found = {f"{owner}.{node.attr}".lstrip(".") for node in nodes if (owner := path(node.value)) is not None}
-    return sorted({*found, *INDIRECT})
+    return sorted({*found, *INDIRECT, *OPTIONAL})
 
 
 def missing_names(version, names, folder):
@@ -100,19 +104,18 @@ def missing_names(version, names, folder):
 
 
 def main():
-    names, failed = used_names(), False
+    names = [name for name in used_names() if not any(part in name for part in ELSEWHERE)]
+    nowhere, failed = set() if sys.argv[1:] else set(names), False
     for version in sys.argv[1:] or VERSIONS:
         with tempfile.TemporaryDirectory() as folder:
-            missing = missing_names(version, names, Path(folder))
-        release = tuple(map(int, version.split(".")[:2]))
-        weak, parts = (WEAK, [*RTX_ONLY, "Selector", "_selector"]) if release >= (11, 0) else ((), [*RTX_ONLY])
-        parts += ["unfused"] if release < (10, 12) else []
-        unexpected = [name for name in missing if name not in weak and not any(part in name for part in parts)]
-        print(
-            f"{version}: {len(names)} names, {len(missing) - len(unexpected)} absent as expected, missing: {unexpected}"
-        )
-        failed |= bool(unexpected)
-    return int(failed)
+            missing = set(missing_names(version, names, Path(folder)))
+        absent, needed = missing & OPTIONAL, sorted(missing - OPTIONAL)
+        print(f"{version}: {len(names)} names, {len(absent)} optional ones absent, missing: {needed}")
+        nowhere &= missing
+        failed |= bool(needed)
+    if nowhere:
+        print(f"No version has {sorted(nowhere)}")
+    return int(failed or bool(nowhere))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,16 @@ def test_earlier_samples_run_first_in_the_same_session(planted, tmp_path):
     assert [(y.shape, y.any()) for y in found] == [((2, 8), True), ((2, 8), False)]
 
 
+def test_a_kept_engine_serves_any_number_of_runs_and_an_equal_cut(tmp_path):
+    request = Request(Graph.of_model(NEG), BuildConfig(), [{"x": normal(2, 8)}], keep=True, slot="plan")
+    changes = [{}, {"runs": 1}, {"runs": 200, "timed": True}, {"graph": Graph.of_model(NEG)}]
+    with contextlib.closing(Prober(Pool(OrtCpu, BuildConfig(), tmp_path, Clock()))) as prober:
+        assert {prober.run(dataclasses.replace(request, **change)).status for change in changes} == {"ran"}
+        assert prober.builds == 1
+        prober.run(dataclasses.replace(request, config=BuildConfig(opt_level=0)))
+        assert prober.builds == 2
+
+
 def test_the_script_replays_earlier_samples_and_needs_them(run, planted, tmp_path):
     report, folder = run(NEG, {"x": normal(2, 8)}, [ZEROS]), tmp_path / "zip"
     zipfile.ZipFile(report.directory / report.findings[0].zip).extractall(folder)

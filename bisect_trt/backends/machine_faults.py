@@ -9,6 +9,7 @@ from .result import Result
 _NO_MEMORY = "Free memory, raise --workspace, or run `bisect-trt doctor` to check the installation."
 _ADVICE = {
     r"requires? hardware with \w+ support": "Use a GPU that has this type, or a model and flags that do without it.",
+    r"libnvinfer_lean\.|nvinfer_lean_\d+\.dll": "Install TensorRT's lean runtime, or add --exclude-lean-runtime.",
     r"no kernel image is available|unsupported SM\b|GPU SM \d+ is not supported|on an incompatible device": (
         "Use a version of the runtime, and build flags, that support this GPU. `bisect-trt doctor` checks the version."
     ),

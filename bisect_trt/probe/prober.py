@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import shutil
@@ -81,7 +80,7 @@ class Prober:
         self._runs = LEAST_RUNS  # Raised once a result has been seen to change only in a later run.
         self._numbers = itertools.count()
         self._cache: OrderedDict[bytes, Result] = OrderedDict()
-        self._kept: dict[str, tuple[object, Path]] = {}
+        self._kept: dict[str, tuple[Request, Path]] = {}
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -133,11 +132,6 @@ class Prober:
             if len(self._cache) > _MOST_CACHED:
                 self._cache.popitem(last=False)
         return result
-
-    def run_all(self, request: Request) -> Iterator[Result]:
-        """A result for each sample in turn. One engine runs all the samples that its profile covers."""
-        for feeds in request.samples:
-            yield self._submit(dataclasses.replace(request, keep=True), feeds).result
 
     def start(self, request: Request) -> PendingResult:
         """Let a `keep` request build in the background, if builds overlap. Otherwise it is finished on return."""
@@ -236,17 +230,17 @@ class Prober:
         """A worker knows the engine that it has kept by the model's path."""
         if request.file is not None and not self.runtime.converts(request.config):
             return request.file
-        # A slot's graph is cut anew for each sample, so it is known by its content.
-        key = request.digest({}) if request.slot else (request.graph, request.config)
         if request.keep and request.slot in self._kept:
-            if self._kept[request.slot][0] == key:
-                return self._kept[request.slot][1]
-            shutil.rmtree(self._kept.pop(request.slot)[1].parent)
+            kept, path = self._kept[request.slot]
+            if _same_model(kept, request):
+                return path
+            del self._kept[request.slot]
+            shutil.rmtree(path.parent)
         built = self.as_built(request.graph, request.config)
         if request.keep:
             folder = folder.with_name(f"{folder.name}-kept")
             folder.mkdir()
-            self._kept[request.slot] = key, folder / "model.onnx"
+            self._kept[request.slot] = Request(request.graph, request.config, ()), folder / "model.onnx"
         save_model(built, folder / "model.onnx", _INLINE_LIMIT)
         return folder / "model.onnx"
 
@@ -256,6 +250,13 @@ def config_for(runtime: Runtime, graph: Graph, config: BuildConfig) -> BuildConf
     if not runtime.picks_types(config):
         return config
     return for_graph(config if runtime.is_tensorrt else with_quantized_flags(config, graph), graph)
+
+
+def _same_model(kept: Request, request: Request) -> bool:
+    """A slot's graph may be cut anew for each sample, and is then known by its content."""
+    if kept.graph is request.graph or not request.slot:
+        return (kept.graph, kept.config) == (request.graph, request.config)
+    return kept.digest({}) == Request(request.graph, request.config, ()).digest({})
 
 
 def _layers_behind(network: Sequence[Layer], graph: Graph, nodes: Sequence[str]) -> Iterator[str]:
