@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from graphs import parse
 from onnx import helper, numpy_helper
 from rewriting import operators, refusal, results, seeds
 
@@ -41,7 +42,7 @@ def unfused(tensors_of, random, seed):
 
     def check(op_type, slots, samples, weights, atol=2e-5, builds=True, **attributes):
         model = fused(op_type, slots, samples, weights, opset=random.pick(11, 14, 17, 18, 21), **attributes)
-        tensors = tensors_of(model, samples[0]).proven
+        tensors = tensors_of(model, samples[0])
         new = to_model(unfuse.apply(tensors.graph, tensors.graph.nodes, tensors))
         onnx.checker.check_model(new, full_check=True)
         assert op_type not in operators(new)
@@ -231,6 +232,22 @@ def test_group_query_attention(unfused, random):
         kv_num_heads=shared,
         **attributes,
     )
+
+
+def test_grouped_attention_builds_with_lengths_from_the_mask(equal, random):
+    text = """g (float[B, S, 64] qkv, int64[B, T] mask, float[B, 1, P, 16] k, float[B, 1, P, 16] v)
+        => (float[B, S, 32] y, float[B, 1, T, 16] present_k, float[B, 1, T, 16] present_v) {
+        count = ReduceSum(mask, ones)  before = Sub(count, ones)  last = Cast<to = 6>(before)
+        shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
+        y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+            (qkv, , , k, v, last, total, cos, sin) }"""
+    weights = {"cos": random.floats(20, 8), "sin": random.floats(20, 8), "one": np.int64(1), "ones": np.int64([1])}
+    samples = [
+        {"qkv": random.floats(1, new, 64), "mask": np.ones((1, past + new), np.int64)}
+        | {name: random.floats(1, 1, past, 16) for name in "kv"}
+        for new, past in ((2, 3), (1, 0), (5, 9))
+    ]
+    equal(unfuse, parse(text, domains=["com.microsoft"], **weights), *samples, atol=1e-5)
 
 
 @seeds(12)

@@ -74,7 +74,7 @@ class _Search:
     def settle(self, left_out: Collection[Node]) -> list[Node]:
         """Find a partition whose engines all pass. Returns the nodes that TensorRT must not get."""
         graph, cutter = self._variant.graph, self._bench.cutter(self._first)
-        tensors = RecordedTensors(self._first, self._bench.reference, ()).proven
+        tensors = RecordedTensors(self._first, self._bench.reference)
         left_out = set(left_out)
         while True:
             self.partition = Partition(cutter, tensors, left_out)
