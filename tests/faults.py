@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 import onnx
+from conftest import bisect
 
-from bisect_trt import Options, bisect
+from bisect_trt import Options
 from bisect_trt.cli import _parser
 from bisect_trt.model.graph import nested_nodes
 

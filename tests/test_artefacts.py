@@ -9,11 +9,13 @@ from onnx import numpy_helper
 from bisect_trt.model import precision
 from bisect_trt.model.graph import nested_nodes
 from bisect_trt.model.load import load_model
+from bisect_trt.studies.workaround.repair import Repairer
 
 CUT_NOTICE = "Not checked, because they fail only once the model is cut around them: {!r}."
 
 
-def test_a_type_that_is_refused_only_as_an_output_blames_no_node(run, rtx):
+def test_a_type_that_is_refused_only_as_an_output_blames_no_node(run, rtx, monkeypatch):
+    monkeypatch.setattr(Repairer, "repair", lambda *_: None)
     model = parse(
         """g (int64[3] ids) => (float[3, 4] y) {
             row = Gather(table, ids)  wide = DequantizeLinear(row, step, zero)  y = Neg(wide)

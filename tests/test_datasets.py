@@ -20,7 +20,7 @@ from bisect_trt.data import load_inputs
 from bisect_trt.model.case import Case
 from bisect_trt.model.graph import Graph
 from bisect_trt.model.spec import TensorSpec
-from bisect_trt.probe.prober import Prober
+from bisect_trt.probe.prober import PendingResult, Prober
 from bisect_trt.probe.request import Request
 
 TEXT = "g (float[batch, length] x) => (float[batch, length] y) { a = Relu(x)  b = Tanh(a)  y = Neg(b) }"
@@ -57,8 +57,8 @@ def test_tensorrt_builds_one_engine_for_all_lengths(run, rtx):
 
 def test_a_covering_profile_that_cannot_build_is_no_fault(run, monkeypatch):
     """TensorRT 8 refuses a profile whose corners break a Reshape, though each of these samples fits it."""
-    real, refusal = Prober.run, Result("build_error", "reshape would change volume", "build")
-    monkeypatch.setattr(Prober, "run", lambda self, request: refusal if request.profile else real(self, request))
+    real, refusal = Prober.start, PendingResult(lambda: Result("build_error", "reshape would change volume", "build"))
+    monkeypatch.setattr(Prober, "start", lambda self, request: refusal if request.profile else real(self, request))
     model = parse("g (float[h, w] x) => (float[12] y) { y = Reshape(x, flat) }", flat=np.array([12]))
     report = run(model, [{"x": normal(*shape)} for shape in ((2, 6), (6, 2), (2, 6))])
     assert (verdicts(report), "were pinned" in report.summary) == (["agree"] * 3, True)
@@ -120,14 +120,15 @@ def test_a_quantized_model_is_checked_on_every_sample(run):
 
 
 def test_a_sample_that_fails_once_is_no_agreement(run, monkeypatch):
-    real, calls = Prober.run, []
+    real, calls = Prober.start, []
 
     def wrong_at_first(self, request):
-        result = real(self, request)
+        pending = real(self, request)
         calls.append(request)
-        return Result("ran", variants=[({"y": result.outputs["y"] + 1}, 1)]) if len(calls) == 1 else result
+        wrong = Result("ran", variants=[({"y": pending.result.outputs["y"] + 1}, 1)]) if len(calls) == 1 else None
+        return PendingResult(lambda: wrong) if wrong else pending
 
-    monkeypatch.setattr(Prober, "run", wrong_at_first)
+    monkeypatch.setattr(Prober, "start", wrong_at_first)
     report = run(parse(TEXT), lengths(3))
     assert (report.verdict, verdicts(report)) == ("inconclusive", ["inconclusive", "agree", "agree"])
 

@@ -45,7 +45,8 @@ def assert_exact(report, finding, nodes, kind):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_healthy_graph_is_never_blamed(run, seed):
     report = run(random_graph(seed, 60), INPUTS, fp16=seed % 2 == 1)
-    assert (report.verdict, report.findings, report.probes) == ("agree", [], 2)
+    # The screen, the untouched model and the scan.
+    assert (report.verdict, report.findings, report.probes) == ("agree", [], 3)
     assert {row.status for row in report.rows} == {"ok"}
 
 
@@ -61,7 +62,9 @@ def test_one_node(run, seed, effect, kind):
     blinded = any(row.status == "inherited" and row.local is None for row in report.rows)
     assert effect == "nan" or not blinded
     # Four builds find and verify the node. On ONNX Runtime, two more of the repro clear the optimiser's passes.
-    assert (report.probes, report.whole_model_builds) == (6 + blinded, 2)
+    # If a remedy gets that node out of the way, trying it takes another, and the last build is of the whole model.
+    assert 6 + blinded <= report.probes <= 6 + 2 * blinded
+    assert report.whole_model_builds <= 2 + blinded
     assert [row.name for row in report.rows if row.status == "cause"] == nodes
     assert not finding.hidden_by_marking
 

@@ -90,7 +90,8 @@ def test_a_harmless_mask_leaves_no_overflow_in_the_table(run):
 
 
 def test_rows_that_the_backend_cannot_give_are_simulated(run, monkeypatch):
-    monkeypatch.setattr(Scan, "_scan", lambda scan, nodes: False)
+    monkeypatch.setattr(Scan, "_scan", lambda scan, nodes, marked: False)
+    monkeypatch.setattr(Scan, "_scan_apart", lambda scan, nodes: None)
     report = run(transformer(gain=1), sentences(1), fp16=True)
     simulated = [row for row in report.rows if row.simulated]
     assert len(simulated) == len(report.rows)

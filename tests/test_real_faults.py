@@ -1,19 +1,14 @@
 """The real faults that need no GPU: TensorRT-RTX's parser and builder, and ONNX Runtime's optimiser."""
 
-from types import SimpleNamespace
-from unittest.mock import Mock
-
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from conftest import bisect
 from faults import assert_answer, assert_repaired, files, options_of, repro_nodes, row_id, rows, run_row
 from graphs import awkward, normal, parse
 
-from bisect_trt import bisect
-from bisect_trt.backends.child import ort_runner
 from bisect_trt.backends.child.machine import describe_machine
-from bisect_trt.backends.child.wire import Failed
 
 
 @pytest.mark.parametrize("row", rows("tensorrt-rtx"), ids=row_id)
@@ -133,10 +128,3 @@ def test_an_input_with_no_declared_shape_blames_no_node(run, rtx):
 def test_an_unsupported_operator_is_called_that(run, rtx):
     report = run(parse("g (float[2, 2] x) => (float y) { y = Det(x) }"), backend="tensorrt-rtx")
     assert report.summary.endswith("'y' (Det): UNSUPPORTED_NODE: the operator is not supported")
-
-
-def test_an_output_that_onnx_runtime_leaves_unwritten_is_named():
-    session = Mock(get_outputs=lambda: [SimpleNamespace(name="y", type="tensor(float)")], get_inputs=list)
-    session.run.return_value = [None]
-    with pytest.raises(Failed, match="no value for the output 'y'"):
-        ort_runner._run(session, {})

@@ -74,10 +74,10 @@ def test_an_if_that_takes_both_branches_says_where_it_differs(repair):
     np.testing.assert_allclose(got, wanted, atol=1e-6)
 
 
-def test_what_has_no_static_form_is_said_to_have_none(repair):
+def test_what_has_no_static_form_is_left_to_onnx_runtime(repair):
     report = repair(parse("g (float[4, 3] x) => (int64[2, ?] y) { y = NonZero(x) }"))
-    assert "there is none for other uses" in report.findings[0].notes[-1]
-    assert (report.workaround.verified, report.workaround.checked, report.workaround.model) == (False, None, None)
+    assert "shape depends on the data" in report.findings[0].notes[-1]
+    assert (report.workaround.model, [part.runs_on for part in report.workaround.parts]) == (None, ["onnxruntime"])
     assert not (report.directory / "workaround.onnx").exists()
 
 
@@ -93,8 +93,8 @@ def test_a_float_input_that_decides_a_shape_is_frozen_unless_the_samples_differ(
         outputs(report.directory / "workaround.onnx", {"x": first["x"]})[0], np.tile(first["x"], 3)
     )
     report = repair(model, [first, {**first, "size": np.float32([4])}])
-    assert report.workaround.checked is None
-    assert "it changes the model's results" in report.workaround.tried[-1]
+    assert (report.workaround.model, report.workaround.parts[-1].runs_on) == (None, "onnxruntime")
+    assert any("it changes the model's results" in line for line in report.workaround.tried)
 
 
 def test_a_model_with_random_nodes_is_repaired_and_stays_random(repair):
@@ -122,10 +122,13 @@ def test_an_antialiased_resize_is_repaired_for_every_size(repair):
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
-def test_a_rewrite_that_needs_the_given_shapes_says_so(repair):
-    model, feeds = parse("g (float[1, T, 1] x) => (float[1, T, 2] y) { y = DFT(x) }"), {"x": normal(1, 10, 1)}
-    assert "holds only for the shapes of your samples" in repair(model, feeds).workaround.changes[0]
-    assert repair(model, feeds, min_shapes="x:1x4x1").workaround.checked is None
+def test_a_rewrite_that_needs_a_size_fixes_that_one_alone(repair):
+    model, feeds = parse("g (float[B, T, 1] x) => (float[B, T, 2] y) { y = DFT(x) }"), {"x": normal(1, 10, 1)}
+    report = repair(model, feeds)
+    assert "holds only for the shapes of your samples" in report.workaround.changes[0]
+    (info,) = onnx.load(report.directory / "workaround.onnx").graph.input
+    assert [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim] == ["B", 10, 1]
+    assert repair(model, feeds, min_shapes="x:1x4x1").workaround.model is None
 
 
 def test_a_model_that_magnifies_a_rewrites_rounding_says_how_far(repair):

@@ -14,10 +14,9 @@ from onnxruntime import quantization
 from rewriting import operators, results, seeds, single, spoiled
 
 from bisect_trt.model.save import to_model
-from bisect_trt.remedies.insert_barriers import negate_twice, pool_with_itself
+from bisect_trt.remedies.fusion import negate_twice, pool_with_itself, remove_no_ops
 from bisect_trt.remedies.quantization.quantize_in_float import quantize_in_float
 from bisect_trt.remedies.quantization.quantize_symmetrically import quantize_symmetrically
-from bisect_trt.remedies.remove_no_ops import remove_no_ops
 from bisect_trt.remedies.replacements.grid_sample_by_gather import grid_sample_by_gather
 from bisect_trt.remedies.replacements.integers import mod_by_division
 from bisect_trt.remedies.replacements.lift_conv_to_2d import lift_conv_to_2d

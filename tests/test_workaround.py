@@ -14,10 +14,9 @@ from bisect_trt.model.load import load_model
 from bisect_trt.model.save import to_model
 from bisect_trt.reference.recording import Recording
 from bisect_trt.reference.walk import Reference
-from bisect_trt.remedies.spellings.convert_opset import older_opset
 from bisect_trt.remedies.spellings.fold_constants import fold_constants
-from bisect_trt.remedies.spellings.inline_functions import expand_bodies
 from bisect_trt.remedies.spellings.pad_explicitly import pad_explicitly
+from bisect_trt.remedies.spellings.respell import expand_bodies, older_opset
 from bisect_trt.remedies.spellings.spell_defaults import spell_defaults
 from bisect_trt.remedies.tensors import RecordedTensors
 from bisect_trt.studies.locate import reducer
@@ -38,8 +37,8 @@ SHAPED = parse(
     [
         ("trilu_mask", "causal", spell_defaults, "Trilu <upper: int = 1>"),
         ("concat_shape", "pool", pad_explicitly, "pads: ints = [1, 1, 0, 0]"),
-        ("concat_reduce", "mean", older_opset(0), "axes: ints = [2]"),
-        (WARP, "y", older_opset(0), '"bilinear"'),
+        ("concat_reduce", "mean", older_opset, "axes: ints = [2]"),
+        (WARP, "y", older_opset, '"bilinear"'),
         ("healthy_transformer", "layernormalization_0", expand_bodies, "Sqrt"),
         (SHAPED, "y", fold_constants, "size =  {2,4}"),
     ],
@@ -51,7 +50,7 @@ def test_a_rewrite_keeps_the_results(saved, tmp_path, model, name, rewrite, show
     feeds = {item.name: normal(*item.shape) for item in original.get_inputs()}
     graph = load_model(path)
     reference = Reference("cpu", Clock())
-    tensors = RecordedTensors(Recording(Case(graph, feeds), reference, tmp_path, 2**30), reference, [])
+    tensors = RecordedTensors(Recording(Case(graph, feeds), reference, tmp_path, 2**30), reference)
     rewritten = to_model(rewrite.apply(graph, [node for node in graph.nodes if node.name == name], tensors))
     onnx.checker.check_model(rewritten, full_check=True)
     assert shows in onnx.printer.to_text(rewritten)

@@ -23,14 +23,13 @@ from ..probe.request import Request
 from ..studies.locate.reducer import RATE_BUILDS, Reducer
 
 
-def verify(bench: Bench, fault: Fault, archive: Path, plugins: Mapping[str, str]) -> ScriptResult:
-    """Run the zip's own repro.py. If that shows the fault only at times, measure how often it does."""
+def verify(bench: Bench, fault: Fault, archive: Path, plugins: Mapping[str, str]) -> tuple[ScriptResult, Fault]:
+    """Run the zip's own repro.py. If that shows the fault only at times, the fault comes back with its rate."""
     result = bench.subject.run_script(archive, fault.probe.case.graph, plugins)
     if result.reproduced and fault.rate is None and not result.steady:
         reducer = Reducer(bench, fault.probe)
-        fault.rate = reducer.failure_rate(RATE_BUILDS) or 1 / result.builds
-        fault.tries = max(reducer.tries, 4)
-    return result
+        fault = fault.but(rate=reducer.failure_rate(RATE_BUILDS) or 1 / result.builds, tries=max(reducer.tries, 4))
+    return result, fault
 
 
 def retry(bench: Bench, other: Prober, python: str, fault: Fault, source: Case, folder: Path) -> dict[str, str]:

@@ -13,7 +13,7 @@ import onnx
 
 from ..backends.result import NO_OUTPUT, Result
 from ..backends.runtime import Runtime
-from ..config.build import BuildConfig
+from ..config.build import BuildConfig, held_in_fp32
 from ..core.formats import BF16, FP16
 from ..model.case import Case
 from ..model.graph import Graph, Node
@@ -35,7 +35,13 @@ from .variant import Variant
 
 
 def precision_of(config: BuildConfig, backend: type[Runtime]) -> Precision:
-    return Precision(config.tf32 and backend.uses_tf32, BF16 if config.bf16 else FP16 if config.fp16 else None)
+    half = BF16 if config.bf16 else FP16 if config.fp16 else None
+    return Precision(
+        config.tf32 and backend.uses_tf32,
+        half,
+        frozenset(held_in_fp32(config)),
+        int8_activations=not backend.has_builder,
+    )
 
 
 @dataclass(frozen=True)
@@ -78,9 +84,11 @@ class Bench:
         )
         return dataclasses.replace(request, **others)
 
-    def record(self, case: Case, adopted: Mapping[str, np.ndarray] | None = None) -> Recording:
+    def record(
+        self, case: Case, adopted: Mapping[str, np.ndarray] | None = None, like: Recording | None = None
+    ) -> Recording:
         # A few recordings are alive at once, beside the scan's slices and the comparison's own arrays.
-        return Recording(case, self.reference, self.scratch, self.budget // 8, adopted)
+        return Recording(case, self.reference, self.scratch, self.budget // 8, adopted, like)
 
     def cutter(self, recording: Recording) -> Cutter:
         return Cutter(recording, self.judge, self.runtime.narrows_int64)
@@ -95,12 +103,12 @@ class Bench:
         cut = cutter.cut(nodes, case.graph.output_names, dynamic)
         return cut if nodes and is_consistent(cut.graph) else None
 
-    def check(self, case: Case, like: Failure | None = None, again: bool = False) -> Probe:
+    def check(self, case: Case, like: Failure | None = None, again: bool = False, until: str = "run") -> Probe:
         """Go only as far as a failure `like` this one needs. `again` builds afresh, whatever is cached.
 
         A cut may hang the builder where the model does not. Unless a hang is what is sought, that is not waited for.
         """
-        until = {"parse_error": "parse", "build_error": "build"}.get(like.kind if like else "", "run")
+        until = {"parse_error": "parse", "build_error": "build"}.get(like.kind if like else "", until)
         optional = like is not None and like.kind != "timeout"
         result = self.subject.run(Request.of(case, self.config, until=until, cached=not again, optional=optional))
         return self.assess(case, result, judged=like is None or not like.gave_no_output)

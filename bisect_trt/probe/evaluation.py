@@ -31,21 +31,35 @@ class Evaluation:
         self.variant = variant
         self.samples = samples
         self._want = {"keep": True, **want}
-        self._pending: dict[int, PendingResult] = {}
+        self._results: dict[int, Result] = {}
+        self._started: tuple[int, PendingResult] | None = None
 
     def request(self, index: int, **want: Any) -> Request:
         return Request.of(self.variant.on(self.samples[index]), self.variant.config, **(self._want | want))
 
     def start(self, index: int = 0) -> PendingResult:
         """Where builds overlap, this returns while the engine builds. Otherwise the result is there on return."""
-        if index not in self._pending:
-            for earlier in self._pending.values():
-                _ = earlier.result
-            self._pending[index] = self.bench.subject.start(self.request(index))
-        return self._pending[index]
+        if index in self._results:
+            return PendingResult(lambda: self._results[index])
+        if self._started is None or self._started[0] != index:
+            self._finish()
+            self._started = index, self.bench.subject.start(self.request(index))
+        return self._started[1]
 
     def result(self, index: int = 0) -> Result:
-        return self.start(index).result
+        if index not in self._results:
+            self.start(index)
+            self._finish()
+        return self._results[index]
+
+    def take(self, index: int) -> Result:
+        """The result, which is not kept, so that the sample runs again if it is asked for. A failed build is kept."""
+        return self._results.pop(index) if self.result(index).status == "ran" else self._results[index]
+
+    def _finish(self) -> None:
+        if self._started is not None:
+            self._results[self._started[0]] = self._started[1].result
+            self._started = None
 
     def results(self) -> Iterator[Result]:
         """Each sample's, up to the first that did not run."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ import numpy as np
 from ..backends.result import Result
 from ..compare.judgement import Judgement
 from ..model.case import Case
+from ..model.graph import Node
 from .comparison import Comparison, worst
 from .failure import Failure
 
@@ -40,6 +42,20 @@ class Probe:
     @property
     def ratio(self) -> float:
         return worst(self.judgements)
+
+    def named(self, nodes: list[Node]) -> list[Node]:
+        """Those of the nodes that the backend's error mentions."""
+        assert self.failure is not None
+        message, names = self.failure.message, self.failure.names
+        return [
+            node
+            for node in nodes
+            if node.name in names and re.search(rf"(?<![\w/]){re.escape(node.name)}(?![A-Za-z0-9/])", message)
+        ]
+
+    @property
+    def error(self) -> float:
+        return max(found.error for found in self.judgements.values())
 
     @property
     def worst_output(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..config.build import BuildConfig
@@ -20,6 +21,23 @@ class Variant:
 
     def on(self, sample: Case) -> Case:
         return with_graph(sample, self.graph)
+
+    def on_all(self, samples: Sequence[Case]) -> Sequence[Case]:
+        return _Cases(self, samples)
+
+
+@dataclass(frozen=True)
+class _Cases(Sequence[Case]):
+    """Each sample is still read only when it is asked for."""
+
+    variant: Variant
+    samples: Sequence[Case]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Case:  # type: ignore[override]
+        return self.variant.on(self.samples[index])
 
 
 def with_graph(case: Case, graph: Graph) -> Case:

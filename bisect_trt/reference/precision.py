@@ -17,11 +17,13 @@ class Precision:
     """`half` is the format that the build may use for tensors that the model declares as fp32.
 
     The nodes named in `held` are in fp32 whatever the rest is, so they cannot lose range.
+    With `int8_activations`, a product with quantised weights may round its other operand to int8, as ONNX Runtime does.
     """
 
     tf32: bool = False
     half: Format | None = None
     held: frozenset[str] = frozenset()
+    int8_activations: bool = False
 
     def storage(self, dtype: np.dtype) -> Format:
         return {FLOAT16: FP16, BFLOAT16: BF16}.get(dtype, self.half or FP32)

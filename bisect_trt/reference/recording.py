@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -27,6 +27,7 @@ class Recording(Hook):
     `unsupported_nodes` have no implementation on the reference. Their outputs are the `adopted` values of the backend
     where given, and otherwise placeholders that are good only for finding parse and build failures.
     `rejected_placeholders` are the nodes that refused one, which shows that its type or shape was guessed wrongly.
+    `like` is a recording of the same data before a rewrite, whose values stand for the nodes that it left alone.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Recording(Hook):
         scratch: Path,
         budget: int,
         adopted: Mapping[str, np.ndarray] | None = None,
+        like: Recording | None = None,
     ) -> None:
         self.case = case
         self.graph = case.graph
@@ -47,7 +49,8 @@ class Recording(Hook):
         self._adopted = adopted or {}
         self._given = given(case)
         self._met_random = False
-        for node, outputs in reference.walk(self.graph, self.graph.nodes, self._given, self):
+        walk = reference.walk(self.graph, self.graph.nodes, self._given, self)
+        for node, outputs in walk if like is None or like.uncheckable_nodes else self._changes(reference, like):
             if self._met_random:
                 self.random.append(node)
                 self._met_random = False
@@ -55,6 +58,17 @@ class Recording(Hook):
                 self.guessed.update(outputs)
             for name, value in outputs.items():
                 self.values.put(name, value)
+
+    def _changes(self, reference: Reference, like: Recording) -> Iterator[tuple[Node, dict[str, Value]]]:
+        ours, theirs = self.graph.weights | self.case.feeds, like.graph.weights | like.case.feeds
+        changed = {name for name, array in ours.items() if theirs.get(name) is not array}
+        for node in self.graph.nodes:
+            if node in like.graph.index and changed.isdisjoint(node.inputs):
+                yield node, {name: like.values[name] for name in node.outputs}
+                continue
+            for _, outputs in reference.walk(self.graph, [node], self.lookup, self):
+                changed.update(name for name, value in outputs.items() if not _same(value, like.values.get(name)))
+                yield node, outputs
 
     def before(self, node: Node, inputs: list[Value | None]) -> list[Value | None]:
         training = node.op_type == "Dropout" and len(inputs) > 2 and inputs[2] and inputs[2].data.item()
@@ -131,3 +145,8 @@ class Recording(Hook):
                 for axis, size in enumerate(spec.shape)
             )
         return Value.of(np.asarray(np.random.default_rng(0).random(shape)).astype(dtype))
+
+
+def _same(value: Value, other: Value | None) -> bool:
+    comparable = other is not None and value.is_tensor and other.is_tensor and value.dtype == other.dtype
+    return comparable and other is not None and np.array_equal(value.data, other.data)

@@ -29,7 +29,7 @@ class RecordedTensors(InferredTensors):
     To let rewrites rely on a sample's sizes, record a graph whose inputs have just those sizes.
     """
 
-    def __init__(self, recording: Recording, reference: Reference, others: object = None) -> None:
+    def __init__(self, recording: Recording, reference: Reference) -> None:
         self.recording = recording
         self._reference = reference
         self._fixed_sequences: set[str] = set()
@@ -44,10 +44,6 @@ class RecordedTensors(InferredTensors):
             sizes = (size if name == size else symbols[name, size] if name else symbol() for name, size in pairs)
             given[spec.name] = Fact(dtype, tuple(sizes))
         super().__init__(graph, graph.nodes, self, given)
-
-    @property
-    def proven(self) -> RecordedTensors:
-        return self
 
     def knows(self, node: Node) -> bool:
         """A node that an earlier rewrite made has tensors that were not recorded."""

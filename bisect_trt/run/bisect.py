@@ -2,86 +2,142 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
+from collections.abc import Sequence
 
 from ..compare.accuracy import Budget
-from ..core.clock import OutOfTime
+from ..core.results import Workaround
 from ..core.text import listing
 from ..data.dataset import Dataset
 from ..probe.bench import Bench
+from ..probe.fault import Fault
+from ..studies import events
+from ..studies.agreement import conclusion
+from ..studies.events import Doubt, Events, IfStopped, Notice, Table
+from ..studies.locate.investigation import Investigation
+from ..studies.locate.table import marked
 from ..studies.outside.check import UserOutputCheck
-from ..studies.precision.route import PrecisionRoute
+from ..studies.precision.table import clear_harmless_range
+from ..studies.providers import mark_providers
 from ..studies.safe_profile import profile_advice
 from ..studies.samples import Samples
+from ..studies.search import Faults, Search
 from ..studies.sweep import Sweep
-from ..studies.workaround.search import find_workaround
 from .findings import FindingWriter
 from .session import Session
-from .verdict import conclude, sample_notice
 
 
-def run_studies(budget: Budget | None, session: Session, bench: Bench, cases: Dataset) -> None:
-    report, options = session.report, session.options
-    outside = UserOutputCheck(bench, options.observed, options.expected, options.engine)
-    samples = Samples(bench, cases, options.build_only, outside.needs_outputs)
-    report.samples = samples.results
-    sweep = Sweep(bench, samples) if options.sweep else None
-    outside.read(samples.recording(0), len(cases))
-    route = None if options.build_only else PrecisionRoute.of(bench, samples, budget)
-    session.progress("Starting the backend")
-    session.describe_sides(bench)
-    route = route if bench.runtime.can_run else None
-    if bench.runtime.converts(bench.config):
-        report.notices.append(f"{report.backend} takes precision from the model's types, so it got a converted graph.")
-    outside.run_engine(samples.cases)
-    stopped = None
-    try:
-        if not (route and route.investigate_range()):
-            if (sweep or len(cases) > 1) and samples.screen() and sweep:
-                sweep.run()
-            samples.investigate()
-            if route:
-                route.drop_harmless(samples.decisive()[1])
-        report.diagnoses = outside.diagnose(samples)
-        if route and samples.count("agree") == len(samples.results):
-            report.diagnoses += route.check_budget()
-    except (OutOfTime, KeyboardInterrupt) as stop:
-        if not samples.keep_partial_result():
-            raise
-        stopped = stop
-    session.describe_sides(bench)  # The reference may have moved to the CPU.
-    index, investigation = samples.decisive()
-    investigation.doubt = investigation.doubt or outside.doubt
-    report.sample = cases.names[index]
-    report.notices[:0] = [*sample_notice(samples, index), *cases.notices[index]]
-    if borrowed := listing(sorted(bench.reference.kernels.borrowed)):
-        report.notices.append(f"ONNX Runtime has no kernel for {borrowed} here, so ONNX's own reference ran those.")
-    report.notices += [*samples.notices, *investigation.notices, *outside.notices]
+def run_studies(budget: Budget | None, session: Session, bench: Bench, cases: Dataset) -> Events:
+    bench = dataclasses.replace(bench, judge=dataclasses.replace(bench.judge, budget=budget))
+    return _Bisection(session, bench, cases).run()
 
-    boundaries = sweep.boundaries() if sweep and investigation.faults else []
-    for fault in investigation.faults[:1]:
-        fault.notes += boundaries
-        # A fault that comes and goes could pass by luck.
-        if stopped is None and fault.rate is None and (boundaries or fault.probe.case.profile):
-            try:
-                fault.notes += profile_advice(bench, samples, index, sweep)
-            except (OutOfTime, KeyboardInterrupt):
-                bench.subject.abandon()
-    session.clock.limit = options.time_limit or math.inf
-    pythons = [str(python) for python in options.retry_with] if investigation.faults else []
-    others = {python: session.start_backend(python) for python in pythons}
-    interrupted = isinstance(stopped, KeyboardInterrupt)
-    for number, fault in enumerate(investigation.faults, 1):
-        writer = FindingWriter(
-            route.bench_of(fault) if route else bench, investigation, report, options.anonymize, others, interrupted
-        )
-        report.findings.append(writer.write(number, fault))
-        interrupted = writer.stopped
-    why = session.stopped(stopped, "the whole model was checked") if stopped else None
-    conclude(report, investigation, samples.cases, options.build_only, why)
-    report.summary = " ".join([report.summary, *boundaries])
-    if stopped is not None or interrupted:
-        return
-    repaired = route is not None and route.finish(report, investigation, index, options.workaround)
-    if options.workaround and investigation.faults and not repaired:
-        report.workaround = find_workaround(bench, investigation, cases, options.build_only, report.directory)
+
+class _Bisection:
+    def __init__(self, session: Session, bench: Bench, cases: Dataset) -> None:
+        self._session = session
+        self._options = options = session.options
+        self._bench = bench
+        self._cases = cases
+        self._outside = UserOutputCheck(bench, options.observed, options.expected, options.engine)
+        self._samples = Samples(bench, cases, options.build_only, self._outside.needs_outputs)
+        self._sweep = Sweep(bench, self._samples) if options.sweep else None
+        self._writer = FindingWriter(session, bench)
+        self._search: Search | None = None
+
+    def run(self) -> Events:
+        yield events.Samples(self._samples.results)
+        yield IfStopped(self._so_far)
+        yield from self._start()
+        yield from self._screen()
+        yield from self._check_untouched_model()
+        yield from self._repair_and_go_on()
+        yield from self._conclude()
+
+    def _start(self) -> Events:
+        bench, cases = self._bench, self._cases
+        self._outside.read(self._samples.recording(0), len(cases))
+        if budget := bench.judge.budget:
+            yield from map(Notice, budget.check(self._samples.truth()))
+        bench.progress("Starting the backend")
+        self._session.describe_sides(bench)
+        if bench.runtime.converts(bench.config):
+            yield Notice(f"{bench.runtime.label} takes precision from the model's types, so it got a converted graph.")
+        self._outside.run_engine(cases)
+
+    def _screen(self) -> Events:
+        """Put what the screen finds on disk at once. The untouched model may take minutes to confirm it."""
+        investigation = self._samples.prepare()
+        if investigation.runs and (self._bench.subject.overlaps or investigation.screen.is_worthwhile):
+            investigation.screen.run()
+            if investigation.screen.wrong:
+                faults = [investigation.shrunk(fault) for fault in investigation.screen.wrong[:1]]
+                yield self._writer.write(faults, confirmed=False)
+
+    def _check_untouched_model(self) -> Events:
+        samples, sweep = self._samples, self._sweep
+        if (sweep or len(self._cases) > 1) and samples.run_all() and sweep:
+            sweep.run()
+        samples.investigate()
+        self._session.describe_sides(self._bench)  # The reference may have moved to the CPU.
+        index, first = samples.decisive()
+        boundaries = sweep.boundaries() if sweep and first.faults else []
+        for fault in first.faults[:1]:
+            first.faults[0] = fault = fault.noting(*boundaries).but(boundaries=boundaries)
+            # A fault that comes and goes could pass by luck.
+            if fault.rate is None and (boundaries or fault.probe.case.profile):
+                first.faults[0] = fault.noting(*profile_advice(self._bench, samples, index, sweep))
+        if not first.faults:
+            yield self._writer.write([])
+        yield from self._outside.diagnose(samples)
+
+    def _repair_and_go_on(self) -> Events:
+        options, samples, directory = self._options, self._samples, self._session.report.directory
+        search = self._search = Search(samples.decisive()[1], self._cases, options.build_only, options.workaround)
+        for event in search.run(directory):
+            yield from self._findings(event.faults) if isinstance(event, Faults) else [event]
+        if samples.count("agree") == len(samples.results) and (route := search.route()):
+            for diagnosis in route.check_budget(samples.results):
+                yield diagnosis
+                if options.workaround and route.can_plan:
+                    yield route.hand_back(directory, lost_range=False)
+
+    def _conclude(self) -> Events:
+        search, (index, first) = self._search, self._samples.decisive()
+        assert search is not None
+        if not search.faults and first.avoided is None:
+            clear_harmless_range(first.table)
+        if route := search.route():
+            route.annotate(first.table, first.recording, index)
+            yield from route.record(self._session.report.directory)
+        yield from self._notices(index, first)
+        yield from self._findings(search.faults)
+        if doubt := first.doubt or search.latest.doubt or self._outside.doubt:
+            yield Doubt(doubt)
+        elif not search.faults:
+            yield conclusion(first, self._cases, self._options.build_only)
+
+    def _so_far(self) -> Events:
+        if self._samples.keep_partial_result():
+            index, first = self._samples.decisive()
+            yield from self._notices(index, first)
+            faults = self._search.so_far() if self._search else first.faults
+            if faults or first.whole is not None:
+                yield from self._findings(faults)
+            if faults and self._options.workaround and self._session.report.workaround is None:
+                tried = self._search.tried if self._search else []
+                yield Workaround(False, tried=[*tried, "The search for a workaround was stopped early."])
+
+    def _findings(self, faults: Sequence[Fault]) -> Events:
+        index, first = self._samples.decisive()
+        yield Table(marked(first.table, faults), self._cases.names[index])
+        yield self._writer.write(faults)
+
+    def _notices(self, index: int, first: Investigation) -> Events:
+        samples, bench = self._samples, self._bench
+        texts = [*samples.notice(index), *self._cases.notices[index]]
+        if borrowed := listing(sorted(bench.reference.kernels.borrowed)):
+            texts.append(f"ONNX Runtime has no kernel for {borrowed} here, so ONNX's own reference ran those.")
+        texts += [*samples.notices, *first.notices, *self._outside.notices]
+        if first.whole is not None and bench.runtime.has_builder:
+            texts += mark_providers(list(first.table.values()), first.whole.result)
+        return (Notice(text) for text in texts)

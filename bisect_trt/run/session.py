@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -78,7 +79,7 @@ class Session:
         self.progress(Loading("Loading the model"))
         graph = load_model(self._task.model)
         config, notices = fit_config(
-            config, graph, prober.kind.has_builder, calibrates=self._task.command == "precision"
+            config, graph, prober.kind.is_tensorrt, calibrates=self._task.command == "precision"
         )
         if self._pasted.best and prober.runtime.has(BUILD_FLAGS["bf16"]):
             config = dataclasses.replace(config, bf16=True)
@@ -126,6 +127,13 @@ class Session:
             ledger.close(self.stopped(stopped, goal) if stopped else None)
         report.complete = stopped is None
         return self._save()
+
+    @contextlib.contextmanager
+    def whole_time_limit(self) -> Iterator[None]:
+        """Lend the part of the time limit that is kept for writing findings."""
+        limit, self.clock.limit = self.clock.limit, self.options.time_limit or math.inf
+        yield
+        self.clock.limit = limit
 
     def start_backend(self, python: str | os.PathLike[str] | None) -> Prober:
         options, folder = self.options, Path(tempfile.mkdtemp(dir=self._task.scratch))

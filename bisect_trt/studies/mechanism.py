@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..config.disabled import disabling
 from ..core.text import listing, quoted
 from ..model.graph import Graph, Node
 from ..probe.bench import Bench
 from ..probe.fault import Fault, compute_nodes
 from ..probe.request import Request
+from ..remedies.settings import disabling, has_tactic
 from .locate.investigation import Investigation
 from .locate.reducer import delta_debug
 
@@ -24,20 +24,21 @@ _RULES = (
 )
 
 
-def name_mechanism(fault: Fault, investigation: Investigation) -> None:
+def with_mechanism(fault: Fault, investigation: Investigation) -> Fault:
     layers = investigation.whole.result.layers if investigation.whole else []
-    fault.engine_layers = engine_layers(fault, investigation.recording.graph, layers)
-    fault.optimizers = _guilty_optimizers(fault, investigation.bench)
+    return fault.but(
+        engine_layers=engine_layers(fault, investigation.recording.graph, layers),
+        optimizers=_guilty_optimizers(fault, investigation.bench),
+    )
 
 
-def mechanism_notes(fault: Fault, named: bool) -> list[str]:
-    """A layer's name is made of the names of the model's nodes, so it is left out unless they may be `named`."""
+def mechanism_notes(fault: Fault) -> list[str]:
     if fault.optimizers:
         return [
             f"It needs the optimiser's {listing(fault.optimizers)}: disabled_optimizers={fault.optimizers} cures it."
         ]
     parts = [
-        " ".join(filter(None, [layer["type"], "layer", quoted(layer["name"]) * named]))
+        f"{layer['type']} layer {quoted(layer['name'])}".lstrip()
         + (f" (tactic {layer['kernel'] or layer['tactic']})" if layer["kernel"] or has_tactic(layer) else "")
         for layer in fault.engine_layers
     ]
@@ -56,10 +57,6 @@ def engine_layers(fault: Fault, graph: Graph, layers: list[Any]) -> list[dict[st
             tactic = {"tactic": layer.get("TacticValue", ""), "kernel": layer.get("TacticName", "")}
             found.append({"name": layer["Name"], "type": layer.get("LayerType", ""), **tactic, "nodes": held})
     return found
-
-
-def has_tactic(layer: dict[str, Any]) -> bool:
-    return bool(layer["tactic"].strip("0x"))
 
 
 def _held(layer: dict[str, Any], graph: Graph, members: list[Node]) -> list[str]:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 
 import numpy as np
 
+from ..backends.result import Result
 from ..core.errors import InputError
 from ..core.results import SampleResult
 from ..core.text import printable, quoted
 from ..data.dataset import Dataset
 from ..model.case import Case
 from ..probe.bench import Bench
+from ..probe.evaluation import Evaluation
 from ..probe.outcome import Probe
 from ..probe.request import Request
+from ..probe.variant import Variant
 from ..reference.kernels import RunFailed
 from ..reference.recording import Recording
 from .locate.amplified import doubtful_output
@@ -47,6 +51,24 @@ class Samples:
         self._keep_outputs = keep_outputs
         self._recorded: dict[int, Recording] = {}
         self._investigations: dict[int, Investigation] = {}
+        self._prepared: tuple[int, Investigation] | None = None
+
+    @cached_property
+    def untouched(self) -> Evaluation:
+        """The user's own file, with the user's own flags."""
+        bench = self._bench
+        until = "run" if bench.runtime.can_run and not self._build_only else "build"
+        variant = Variant(self.cases.graph, bench.config)
+        return bench.evaluate(variant, self.cases, until=until, inspect=bench.runtime.is_tensorrt)
+
+    def prepare(self) -> Investigation:
+        """The investigation of the smallest sample, not yet run. If builds overlap, the untouched model starts now."""
+        index = self.cases.by_size()[0]
+        self._prepared = index, Investigation(self._bench, self.recording(index), self._build_only)
+        self._bench.progress("Building the untouched model")
+        if self._bench.subject.overlaps:
+            self.untouched.start(index)
+        return self._prepared[1]
 
     def count(self, verdict: str) -> int:
         return sum(result.verdict == verdict for result in self.results)
@@ -55,6 +77,22 @@ class Samples:
         """To follow a sample's number."""
         name = self.results[index].name
         return "" if name == str(index) else f" ({printable(name)})"
+
+    def notice(self, index: int) -> list[str]:
+        """Which of several samples the report is about, and how the others did."""
+        verbs = {
+            "agree": ("agrees", "agree"),
+            "fault": ("fails", "fail"),
+            "inconclusive": ("is undecided", "are undecided"),
+        }
+        tally = ", ".join(f"{count:,} {forms[count > 1]}" for key, forms in verbs.items() if (count := self.count(key)))
+        role = {
+            "fault": "the smallest that fails clearly",
+            "inconclusive": "the one that this verdict is about",
+            "agree": "the one in the table",
+        }[self.results[index].verdict]
+        total = len(self.results)
+        return [f"Sample {index + 1} of {total}{self.file_of(index)} is {role}; {tally}."] if total > 1 else []
 
     def recording(self, index: int) -> Recording:
         if index not in self._recorded:
@@ -69,17 +107,21 @@ class Samples:
                 ) from error
         return self._recorded[index]
 
-    def screen(self) -> bool:
+    def truth(self) -> Iterator[Mapping[str, np.ndarray]]:
+        """Each sample's right outputs."""
+        return (self._bench.truth.run(Request.of(case, self._bench.config)).outputs for case in self.cases)
+
+    def run_all(self) -> bool:
         """Run every sample on one engine. Say whether there is an engine that runs."""
         total, broken = len(self.cases), 0
         for done, index in enumerate(self.cases.by_size()):
             if done % math.ceil(total / _PROGRESS_STEPS) == 0:
                 self._bench.progress(f"Running sample {done + 1:,} of {total:,}")
-            probe = self.probe(self.recording(index))
+            probe = self.probe(self.recording(index), self.untouched.take(index))
             unbuilt = probe.failure is not None and not probe.failure.needs_run
-            if unbuilt and probe.result.stage != "parse" and self.cases.pin():
-                self._recorded.clear()
-                runs = self.screen()
+            if unbuilt and probe.result.stage != "parse" and not self._is_screened_faulty and self.cases.pin():
+                self._start_again()
+                runs = self.run_all()
                 if self.ratios[index] < math.inf:
                     self.notices.append(
                         "The model does not build with one profile that covers every sample, so each shape got an "
@@ -92,10 +134,10 @@ class Samples:
                 return False
         return not self._build_only
 
-    def probe(self, recording: Recording) -> Probe:
+    def probe(self, recording: Recording, result: Result | None = None) -> Probe:
         """Run the untouched model. If it has random or unknown nodes, judge the rest of it in its place."""
         bench, case = self._bench, recording.case
-        result = bench.subject.run(Request.of(case, bench.config, until=self._until, keep=True))
+        result = result or bench.subject.run(Request.of(case, bench.config, until=self._until, keep=True))
         if result.status == "ran" and recording.uncheckable_nodes:
             sharing = dataclasses.replace(bench, shares_engines=True)
             cutter = with_backend_values(sharing, bench.cutter(recording))
@@ -142,11 +184,10 @@ class Samples:
             if investigation.refuted_on_cpu():
                 self.notices.append("ONNX Runtime is wrong on CUDA for this model, so the reference ran on the CPU.")
                 bench.reference.kernels.device = "cpu"
-                self._recorded.clear()
-                self._investigations.clear()
+                self._start_again()
                 self.results[:] = [SampleResult(name, "inconclusive") for name in self.cases.names]
                 if len(self.cases) > 1:
-                    self.screen()
+                    self.run_all()
                 return self.investigate()
             if investigation.whole is not None:
                 self._note_error(index, investigation.whole)
@@ -169,18 +210,12 @@ class Samples:
             result.verdict = "inconclusive" if result.verdict == "fault" else result.verdict
         return None
 
-    def adopt(self, index: int, investigation: Investigation) -> None:
-        """Take an investigation of a sample that another study has made, and that found a fault."""
-        self._investigations = {index: investigation}
-        self.results[index].verdict = "fault"
-
     def decisive(self) -> tuple[int, Investigation]:
         """The sample that the verdict is about: the one with a fault, else the first in doubt, else the first."""
         return max(self._investigations.items(), key=lambda item: (bool(item[1].faults), bool(item[1].doubt)))
 
     def keep_partial_result(self) -> bool:
         """After a stop, keep what the last investigation had found. Say whether there was one."""
-        self._bench.subject.abandon()
         for investigation in list(self._investigations.values())[-1:]:
             investigation.keep_partial_result()
         return bool(self._investigations)
@@ -189,10 +224,23 @@ class Samples:
     def _until(self) -> str:
         return "build" if self._build_only else "run"
 
+    @property
+    def _is_screened_faulty(self) -> bool:
+        return self._prepared is not None and bool(self._prepared[1].screen.wrong)
+
+    def _start_again(self) -> None:
+        self._recorded.clear()
+        self._investigations.clear()
+        self._prepared = None
+        del self.untouched
+
     def _investigate(self, bench: Bench, index: int) -> Investigation:
-        self._investigations[index] = Investigation(bench, self.recording(index), self._build_only)
-        self._investigations[index].run()
-        return self._investigations[index]
+        prepared, self._prepared = self._prepared, None
+        fresh = prepared is None or prepared[0] != index
+        investigation = Investigation(bench, self.recording(index), self._build_only) if fresh else prepared[1]  # type: ignore[index]
+        self._investigations[index] = investigation
+        investigation.run(self.untouched.start(index))
+        return investigation
 
     def _note_error(self, index: int, probe: Probe) -> None:
         if probe.judgements:

@@ -29,14 +29,11 @@ def fails_sooner(result: Result, passed: int) -> bool:
     return steps_passed(result) < passed
 
 
-def is_artefact(bench: Bench, fault: Fault, model: Graph, rest: Graph, passed: int) -> bool:
-    """Whether a breakdown of the `rest` of a model comes from taking the other nodes out.
+def needs_new_ends(bench: Bench, fault: Fault, model: Graph, rest: Graph) -> bool:
+    """Whether a breakdown needs an input or output that a cut has, and the model does not.
 
-    It does if these nodes have `passed` that step before, or if it needs one of the new inputs or outputs, whose
-    types a backend may allow only inside a graph.
+    A backend may allow some types only inside a graph.
     """
-    if fails_sooner(fault.probe.result, passed):
-        return True
     new = {info.name for info in (*rest.inputs, *rest.outputs)} - {i.name for i in (*model.inputs, *model.outputs)}
     closed = _closed(fault.cut, new)
     if closed is None:

@@ -22,6 +22,7 @@ from .scan import Scan
 
 # An effect counts once it is a few times what ordinary rounding gives, which is a tenth of the envelope.
 _NOTICEABLE = 0.3
+_RUINOUS = 2
 _MOST_PREDICTIONS = 8
 
 Outputs = dict[str, np.ndarray]
@@ -135,6 +136,10 @@ class Effects:
     def matters(self, hypothesis: Hypothesis) -> bool:
         return self.strength(hypothesis) > _NOTICEABLE
 
+    def is_ruinous(self, hypothesis: Hypothesis) -> bool:
+        """Whether the outputs would be wrong by enough to blame a node."""
+        return self.strength(hypothesis) > _RUINOUS
+
     def explains(
         self,
         hypothesis: Hypothesis,
@@ -194,6 +199,10 @@ class Effects:
         values = {name: Value.of(array) for name, array in wrong.items() if name in self._graph.producer}
         nodes = [self._graph.producer[name] for name in values]
         return Hypothesis(nodes, Replay(list(values), self.recording.values, values))
+
+    def of_all_range(self) -> Hypothesis:
+        """The hypothesis that every node is held to fp16's range."""
+        return self._narrowed(self._graph.nodes, "overflow", saturate=True)
 
     def range_hypotheses(self) -> Iterator[Hypothesis]:
         """The nodes where values first leave fp16's range, like ones together, overflow before underflow."""

@@ -1,92 +1,95 @@
-"""The method from end to end: confirm, scan, try the suspects, bisect, then look again at what is left."""
+"""What is wrong with one form of the model on one sample: build it, then screen, scan, try the suspects and bisect."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 from ...backends.result import NO_OUTPUT
 from ...compare.power import VISIBLE, only_nan
 from ...config.build import held_in_fp32
 from ...core.formats import FP32
 from ...core.progress import suspicion
-from ...core.results import Blame
+from ...core.results import Blame, Row
 from ...core.text import counted, error_text, listing, printable, quoted
 from ...model.graph import Node
 from ...model.values import FLOAT16
 from ...probe.bench import Bench
 from ...probe.cutter import Cutter
-from ...probe.fault import Fault, compute_nodes
+from ...probe.fault import Fault, compute_nodes, merged
 from ...probe.outcome import Probe
 from ...probe.prober import PendingResult
-from ...probe.request import Request
 from ...reference.recording import Recording
 from ..explain import sides_with_backend
 from .amplified import discrete_steps, doubtful_output, only_rounding
-from .artefacts import fails_sooner, is_artefact, steps_passed
+from .artefacts import fails_sooner, needs_new_ends, steps_passed
 from .effects import Effects, Hypothesis, suspect_hypotheses
 from .locator import Locator
-from .lost_range import chooses_precision, range_fault
+from .lost_range import chooses_precision, plain_range_fault, range_fault
 from .reducer import tries_for
 from .scan import Scan
+from .screen import Screen
 from .suspects import SuspectCheck
-from .table import blank_rows
-
-# Past this size, building the rest of a model that does not parse takes longer than a user would wait for it.
-_MOST_NODES_BUILT_AFTER_REJECTION = 2000
+from .table import blank_rows, unchecked_rows
 
 
 class Investigation:
-    """`whole` is the untouched model's probe. `doubt` says why no verdict can be given, if none can.
+    """It ends at the first faults, and leaves it to the search to repair them and go on.
 
-    `avoided` is where values leave fp16's range in a model that the backend nonetheless got right.
+    `whole` is the probe of the model itself, and `checked` that of the largest part whose values were compared.
+    `doubt` says why no verdict can be given, if none can. `explained` says that the faults account for all that is
+    wrong. `avoided` is where values leave fp16's range in a model that the backend nonetheless got right.
+    An investigation that comes `after` another fills in the rows that the other left unchecked.
     """
 
-    def __init__(self, bench: Bench, recording: Recording, build_only: bool = False) -> None:
+    def __init__(
+        self, bench: Bench, recording: Recording, build_only: bool = False, after: Investigation | None = None
+    ) -> None:
         self.bench = bench
         self.recording = recording
-        self.rows = blank_rows(recording)
+        self.rows = unchecked_rows(after.table, recording.graph) if after else blank_rows(recording)
+        self.table: dict[Node, Row] = after.table if after else self.rows
         self.faults: list[Fault] = []
         self.notices: list[str] = []
         self.whole: Probe | None = None
         self.checked: Probe | None = None
         self.doubt: str | None = None
         self.amplified = False
+        self.explained = False
         self.avoided: tuple[Blame, Node] | None = None
         self.locator = Locator(bench)
-        self._runs = bench.runtime.can_run and not build_only
+        self.runs = bench.runtime.can_run and not build_only
+        self.scanned: bool = after is not None and after.scanned
+        self.seen_forms: set[Hashable] = after.seen_forms if after else set()
+        self.screen = Screen(bench, bench.cutter(recording), self.seen_forms)
+        self._follows = after is not None
         self._scan: Scan | None = None
         self._unplaced: Probe | None = None
         self._harmless: list[Node] = []
-        self._steps_passed = 0
+        self.steps_passed = 0
 
-    def run(self, shrink: bool = True) -> None:
-        """Without `shrink`, each repro stays a plain cut of the model."""
-        recording, prober, config = self.recording, self.bench.subject, self.bench.config
-        request = Request.of(recording.case, config, until="run" if self._runs else "build", keep=True)
-        request = dataclasses.replace(request, inspect=self.bench.runtime.is_tensorrt)
-        self.bench.progress("Building the untouched model")
-        pending = prober.start(request)
-        while True:
-            cutter, removed = self._examine(self.bench.cutter(recording), request.until == "run", pending)
-            # A cut gives each new input sizes of its own, which can break a build that the model would not. That is
-            # risked only where the cut is the one check that the model gets.
-            rest = cutter.without(removed, dynamic=not self.faults) if removed else None
-            if rest is None:
-                break
-            self.bench.progress("Checking the rest of the model")
-            rejected = any(fault.kind == "parse_error" for fault in self.faults)
-            parse_only = rejected and len(rest.graph.nodes) > _MOST_NODES_BUILT_AFTER_REJECTION
-            guessing = not cutter.recording.guessed.isdisjoint(rest.feeds)
-            if parse_only and request.until != "parse":
-                self.notices.append("The rest of the model was parsed but not built. Run again once it parses.")
-            until = "parse" if parse_only else "run" if request.until == "run" and not guessing else "build"
-            request = self.bench.request(rest, "rest", until=until, cached=True)
-            pending = prober.start(request)
+    def run(self, pending: PendingResult) -> None:
+        """`pending` is the build of the whole model."""
+        self._go_on(*self._examine(self.bench.cutter(self.recording), self.runs, pending))
+
+    def run_without(self, nodes: Collection[Node], steps_passed: int, parse_only: bool) -> None:
+        """Check the rest of a model whose `nodes` are known to fail, and which has got through some steps with them."""
+        self.steps_passed = steps_passed
+        self._go_on(self.bench.cutter(self.recording), list(nodes), parse_only)
+
+    def _go_on(self, cutter: Cutter, removed: list[Node], parse_only: bool = False) -> None:
+        """Take out the nodes that stand in the way of a verdict, until there is one, or a fault."""
+        bench, runs = self.bench, self.runs
+        # A cut gives each new input sizes of its own, which can break a build that the model would not. That is
+        # risked only where the cut is the one check that the model gets.
+        while removed and not self.faults and (rest := cutter.without(removed, dynamic=not self._follows)):
+            bench.progress("Checking the rest of the model")
+            runs = runs and not parse_only and cutter.recording.guessed.isdisjoint(rest.feeds)
+            until = "parse" if parse_only else "run" if runs else "build"
+            pending = bench.subject.start(bench.request(rest, "rest", until=until, cached=True))
             if pending.result.status == "built":
                 break
-            recording = self.bench.record(rest)
-        if self.checked is None and self._runs and not self.faults:
+            cutter, removed = self._examine(bench.cutter(bench.record(rest)), runs, pending)
+        if self.checked is None and self.runs and not self.faults and not self._follows:
             self.doubt = self.doubt or "Every node is random or unknown to ONNX Runtime, so none could be compared."
         involved = {node for fault in self.faults for node in fault.cut.graph.nodes}
         self.notices += [
@@ -95,10 +98,6 @@ class Investigation:
             for node in dict.fromkeys(self._harmless)
             if node not in involved
         ]
-        for fault in self.faults:
-            if shrink and fault.cause is not None:
-                self.bench.progress(f"Shrinking the repro of {fault.cause!r}")
-                self.locator.shrink_repro(fault)
 
     def refuted_on_cpu(self) -> bool:
         """Whether a reference on CUDA was the wrong side of some fault: the CPU gives the backend's result."""
@@ -106,13 +105,16 @@ class Investigation:
         on_cuda = judge.rounding.kernels.device == "cuda"
         return on_cuda and any(sides_with_backend(fault.probe, judge, "cpu") for fault in self.faults)
 
+    def shrunk(self, fault: Fault) -> Fault:
+        return Locator(self.bench.with_config(fault.config or self.bench.config)).shrunk(fault)
+
     def keep_partial_result(self) -> None:
         """Keep the failure that was being reduced when the run was stopped."""
         reducer = self.locator.active
         probe = reducer.best if reducer else self._unplaced
         if probe is None or probe.failure is None:
             return
-        if probe.failure.gave_no_output and fails_sooner(probe.result, self._steps_passed):
+        if probe.failure.gave_no_output and fails_sooner(probe.result, self.steps_passed):
             return
         if probe.failure.gave_no_output or self.bench.is_wrong(probe):
             members = compute_nodes(probe.case.graph.nodes)
@@ -121,7 +123,7 @@ class Investigation:
             self._add(Fault(probe, probe.case, cause, message=own.message if own else ""))
 
     def _examine(self, cutter: Cutter, runs: bool, pending: PendingResult) -> tuple[Cutter, list[Node]]:
-        """Find what is wrong with one case, and return the nodes to take out before looking for more."""
+        """Find what is wrong with one case. If that gives no fault, return the nodes to take out for another look."""
         bench, recording = self.bench, cutter.recording
         effects = None
         if runs and not recording.uncheckable_nodes:
@@ -132,8 +134,9 @@ class Investigation:
         probe = bench.assess(
             recording.case, pending.result, effects.comparison if effects else None, effects is not None
         )
-        self.whole = self.whole or probe
-        self._steps_passed = max(self._steps_passed, steps_passed(probe.result))
+        if cutter.graph is self.recording.graph:
+            self.whole = self.whole or probe
+        self.steps_passed = max(self.steps_passed, steps_passed(probe.result))
         if probe.doubt is not None:
             self.doubt = printable(probe.doubt, keep_lines=True)
         elif probe.failure is not None and probe.failure.gave_no_output:
@@ -153,15 +156,21 @@ class Investigation:
 
     def _work_ahead(self, cutter: Cutter, effects: Effects, pending: PendingResult) -> None:
         """While the untouched model builds, scan it and cut the first suspect down. The prober remembers."""
+        if self.bench.may_lose_range(effects.comparison) and (lost := plain_range_fault(self.bench, cutter, effects)):
+            self.bench.progress(suspicion(lost.cause))
+            self.shrunk(lost)
+            return
+        if self.scanned:
+            return
         scan = self._ensure_scan(cutter, pending)
         for hypothesis in self._suspected(cutter):
             if not pending.done() and hypothesis.blame == "backend" and effects.matters(hypothesis):
                 probe = SuspectCheck(self.bench, cutter, scan, hypothesis).alone(builds=1)
                 if probe is not None and not pending.done():
-                    self.locator.shrink_repro(Fault(probe, probe.case, compute_nodes(probe.case.graph.nodes)[-1]))
+                    self.shrunk(Fault(probe, probe.case, compute_nodes(probe.case.graph.nodes)[-1]))
                 break
         effects.comparison.prepare()
-        self.bench.progress("Building the untouched model")
+        self.bench.progress("Waiting for the whole model's build")
 
     def _ensure_scan(self, cutter: Cutter, pending: PendingResult | None = None) -> Scan:
         def broke() -> bool:
@@ -169,9 +178,12 @@ class Investigation:
 
         if self._scan is None:
             self.bench.progress("Scanning every tensor")
-            scan = Scan(self.bench, cutter, self.rows)
+            # Marked constants can break the build, and matter only if something is wrong.
+            wrong = self.screen.wrong or (self.checked and self.checked.failure)
+            scan = Scan(self.bench, cutter, self.rows, constants=bool(wrong))
             scan.run(broke)
             self._scan = None if broke() and not scan.complete else scan
+            self.scanned |= self._scan is not None
             if self._scan and not scan.complete:
                 self.notices.append(
                     "Some nodes are unchecked in the table: the build failed with their tensors marked."
@@ -186,7 +198,9 @@ class Investigation:
     def _no_output(self, cutter: Cutter, probe: Probe) -> list[Node]:
         assert probe.failure is not None
         self._unplaced = probe
-        problem = self.bench.fails_on_trivial_model(probe.case, probe.failure) if probe is self.whole else None
+        screens = self.runs and probe is self.whole
+        untried = probe is self.whole and not self._follows
+        problem = self.bench.fails_on_trivial_model(probe.case, probe.failure) if untried else None
         if problem is not None:
             self._unplaced = None
             self.doubt = (
@@ -194,8 +208,36 @@ class Investigation:
                 f"{printable(problem.splitlines()[0])} Run `bisect-trt doctor`, and check the model's opset."
             )
             return []
+        if screens and self._take_screened(probe):
+            self._unplaced = None
+            return []
         self.bench.progress(f"Locating the {probe.failure.kind.replace('_', ' ')}")
-        return self._bisect(cutter, probe, [], [])
+        if screens and not (probe.failure.rejected or probe.named(cutter.graph.nodes) or self._seeds(probe)):
+            self.screen.run(products=True)
+        return self._bisect(cutter, probe, self._seeds(probe) if screens else [], [])
+
+    def _seeds(self, probe: Probe) -> list[list[Node]]:
+        """The nodes that broke the screen as the model breaks."""
+        assert probe.failure is not None
+        alike = [node for node, failure in self.screen.broken.items() if probe.failure.same(failure)]
+        return [[node] for node in alike if node in self.recording.graph.index]
+
+    def _take_screened(self, probe: Probe) -> bool:
+        """Take the screen's faults for those of a model that breaks down. Say whether they may be why it does.
+
+        A node that gives a wrong shape breaks its readers, and what they then say is only a symptom. Whether it was
+        one shows once the node is repaired.
+        """
+        failure = probe.failure
+        assert failure is not None
+        self.screen.run()
+        refusals = list(self.screen.refusals()) if failure.kind == "parse_error" else []
+        own = next((fault for fault in refusals if failure.same(fault.failure)), None)
+        for fault in (*refusals, *self.screen.wrong):
+            self._add(fault.but(message=failure.message) if fault is own else fault)
+        static = self.recording.static
+        shaping = any(fault.misshapes or static.issuperset(fault.probe.wrong) for fault in self.screen.wrong)
+        return own is not None or (shaping and not self._seeds(probe))
 
     def _skip_uncheckable(self, cutter: Cutter, probe: Probe) -> tuple[Cutter, list[Node]]:
         """Take the backend's word for the nodes that the reference cannot vouch for, and check all the others."""
@@ -214,21 +256,30 @@ class Investigation:
         return cutter, list(cutter.recording.uncheckable_nodes)
 
     def _wrong_values(self, cutter: Cutter, effects: Effects, probe: Probe) -> list[Node]:
+        if probe.failure is None and self.scanned and self._follows and self._scan is None:
+            return []
+        narrow = probe.failure is not None and self.bench.may_lose_range(effects.comparison)
+        if narrow and (lost := plain_range_fault(self.bench, cutter, effects)):
+            self._add(lost)
+            return []
         scan = self._ensure_scan(cutter)
         if probe is self.whole and probe.failure is not None and not scan.suspects:
             scan.run_unfused()
         known: list[Hypothesis] = []
-        removed: list[Node] = []
         unconfirmed: list[Node] = []
         for hypothesis in self._hypotheses(cutter, effects, probe):
             if known and hypothesis.blame != "backend" and effects.account_for(known, probe.actual):
                 continue
-            if probe.failure is None and hypothesis.blame == "backend" and effects.strength(hypothesis) > 2:
+            if probe.failure is None and hypothesis.blame == "backend" and effects.is_ruinous(hypothesis):
                 probe = SuspectCheck(self.bench, cutter, scan, hypothesis).confirm_again(probe)
             proven = effects.explains(hypothesis, probe.actual, known)
             if hypothesis.blame != "backend":
-                latent = probe.failure is None and chooses_precision(self.bench) and effects.strength(hypothesis) > 2
-                shown = latent or (proven and probe.failure is not None)
+                latent = probe.failure is None and chooses_precision(self.bench) and effects.is_ruinous(hypothesis)
+                # Values may leave the range in many places, of which no one explains the outputs.
+                together = effects.is_ruinous(hypothesis) and effects.explains(
+                    effects.of_all_range(), probe.actual, known
+                )
+                shown = latent or ((proven or together) and probe.failure is not None)
                 found = self._out_of_range(cutter, effects, hypothesis, probe) if shown else []
             elif proven or (probe.failure and effects.matters(hypothesis)) or effects.shows(hypothesis, probe.actual):
                 faults, found = SuspectCheck(self.bench, cutter, scan, hypothesis).confirm_suspect(self.locator, probe)
@@ -240,11 +291,11 @@ class Investigation:
                 self._harmless.append(hypothesis.nodes[0])
             if found:
                 known.append(hypothesis)
-                removed += found
                 self._unplaced = None
         if known:
             masked = scan.had_wrong_inputs and any(hypothesis.blame == "backend" for hypothesis in known)
-            return removed if masked or (probe.failure and not effects.account_for(known, probe.actual)) else []
+            self.explained = not masked and (probe.failure is None or effects.account_for(known, probe.actual))
+            return []
         if probe.failure is None and unconfirmed:
             self.doubt = (
                 f"{unconfirmed[0]!r} differs beyond rounding, and that shows in the outputs, but it is not clearly "
@@ -258,9 +309,21 @@ class Investigation:
         if only_rounding(probe, scan):
             self.amplified = True
             return []
+        if probe is self.whole and self._screen_explains(scan):
+            return []
         near = [cutter.graph.neighbours(unconfirmed[:1])] if unconfirmed else []
         self.bench.progress("Bisecting")
         return self._bisect(cutter, probe, near + [cutter.graph.neighbours(nodes) for nodes in near], unconfirmed)
+
+    def _screen_explains(self, scan: Scan) -> bool:
+        """The scan does not see shape arithmetic, nor anything if its build breaks."""
+        nodes = [node for node in self.recording.graph.nodes if node.op_type != "Constant"]
+        if not scan.cleared.issuperset(nodes):
+            self.screen.run()
+        for fault in self.screen.wrong:
+            if scan.cleared.isdisjoint(fault.anchors(self.recording.graph)):
+                self._add(fault)
+        return bool(self.faults)
 
     def _hypotheses(self, cutter: Cutter, effects: Effects, probe: Probe) -> Iterator[Hypothesis]:
         """Lost range comes first, except after a wrong node, whose NaN or zeros would pass for its own."""
@@ -311,7 +374,7 @@ class Investigation:
         faults, removed = self.locator.locate(cutter, probe, seeds, suspects, tries_for(probe.rate))
         self.locator.active = self._unplaced = None
         if faults and probe is self.whole and probe.failure is not None:
-            faults[0].message = probe.failure.message
+            faults[0] = faults[0].but(message=probe.failure.message)
         for fault in faults:
             if self._comes_of_cutting(fault, cutter):
                 self.notices.append(
@@ -320,8 +383,7 @@ class Investigation:
                 )
                 continue
             cleared = self._scan is not None and self._scan.cleared.issuperset(fault.members)
-            fault.hidden = cleared and fault.rate is None and not fault.failure.gave_no_output
-            self._add(fault)
+            self._add(fault.but(hidden=cleared and fault.rate is None and not fault.failure.gave_no_output))
         if not faults:
             assert probe.failure is not None
             if probe.failure.gave_no_output:
@@ -339,25 +401,16 @@ class Investigation:
     def _comes_of_cutting(self, fault: Fault, cutter: Cutter) -> bool:
         model = self.recording.graph
         in_rest = fault.failure.gave_no_output and cutter.graph is not model
-        return in_rest and is_artefact(self.bench, fault, model, cutter.graph, self._steps_passed)
+        if not in_rest:
+            return False
+        return fails_sooner(fault.probe.result, self.steps_passed) or needs_new_ends(
+            self.bench, fault, model, cutter.graph
+        )
 
     def _add(self, fault: Fault) -> None:
         if fault.cause is not None:
             self.bench.progress(suspicion(fault.cause))
-        first = next((known for known in self.faults if fault.repeats(known)), None)
-        if first is None:
-            self.faults.append(fault)
-        else:
-            earlier, later = sorted((first, fault), key=lambda item: item.position)
-            assert later.cause is not None
-            places = (later.cause.ref(), *later.also)
-            earlier.also += [
-                place for place in places if place not in (*earlier.also, earlier.cause and earlier.cause.ref())
-            ]
-            earlier.other_places += [later.cut.graph.nodes, *later.other_places]
-            earlier.message = earlier.message or later.message
-            self.faults[self.faults.index(first)] = earlier
-        self.faults.sort(key=lambda item: (not item.message, item.position))
+        self.faults = merged(self.faults, fault)
 
 
 def with_backend_values(bench: Bench, cutter: Cutter) -> Cutter | None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from ...core.results import NodeRef
 from ...model.graph import Node
 from ...model.operators import ACTIVATIONS
+from ...model.values import FLOAT32
 from ...probe.bench import Bench
 from ...probe.cutter import Cutter
 from ...probe.fault import Fault, compute_nodes
@@ -60,9 +60,7 @@ class Locator:
         if not self._start(reducer, cutter, seeds) and reducer.dynamic:
             reducer.attempt(cutter.cut(cutter.graph.nodes))
         faults, removed = self.finish(reducer, cutter, suspects)
-        for fault in faults:
-            _match_symptom(fault, cutter, probe)
-        return faults, removed
+        return [_match_symptom(fault, cutter, probe) for fault in faults], removed
 
     def finish(self, reducer: Reducer, cutter: Cutter, suspects: Iterable[Node] = ()) -> tuple[list[Fault], list[Node]]:
         """Reduce from the reducer's best case, which is the cutter's whole case or a cut of it."""
@@ -74,42 +72,47 @@ class Locator:
         group = best.case.graph.nodes
         fault = Fault(best, best.case, None, rate=rate if rate < 1 else None, tries=reducer.tries)
         if not finished:
-            fault.notes.append(
+            note = (
                 "No small group of nodes fails. It may take a graph of this size, or a long chain of nodes, "
                 "such as one that computes a shape from the data."
             )
-            return [fault], []
-        self._name_cause(fault, cutter, set(suspects))
+            return [fault.noting(note)], []
+        fault = self._name_cause(fault, cutter, set(suspects))
         if not cutter.recording.guessed.isdisjoint(best.case.feeds):
-            fault.notes.append("The repro's inputs are made up, since ONNX Runtime cannot run a node before them.")
+            fault = fault.noting("The repro's inputs are made up, since ONNX Runtime cannot run a node before them.")
         assert fault.cause is not None
-        fault.companions = frozenset(node.position for node in cutter.cut([fault.cause]).graph.nodes)
-        inner = self._descend(reducer) if fault.blame == "backend" else []
         anchor = fault.cause
+        fault = fault.but(companions=frozenset(node.position for node in cutter.cut([anchor]).graph.nodes))
+        inner = self._descend(reducer) if fault.blame == "backend" else []
         if inner:
             depth = len(anchor.position)
             anchor = next((node for node in group if node.position == inner[0].position[:depth]), anchor)
         places = [] if suspects and len(compute_nodes(group)) == 1 else list(self._repeats(reducer, cutter, anchor))
-        for found in inner or [fault]:
-            found.other_places += [list(place.values()) for place in places]
-            found.also += [_moved(found, anchor, place[anchor]) for place in places]
+        groups = [list(place.values()) for place in places]
+        faults = [
+            found.also_at([_moved(found, anchor, place[anchor]) for place in places], groups)
+            for found in inner or [fault]
+        ]
         self.active = None
-        return inner or [fault], [anchor, *(place[anchor] for place in places)]
+        return faults, [anchor, *(place[anchor] for place in places)]
 
-    def shrink_repro(self, fault: Fault) -> None:
-        """Rewrite the repro into a smaller one. Each step is kept in the fault, in case time runs out."""
-        kind, keep = fault.failure.kind, {node.position for node in (fault.cause, fault.symptom) if node}
+    def shrunk(self, fault: Fault) -> Fault:
+        """The fault with a smaller repro, in which it still has the same cause."""
+        kind = fault.failure.kind
+        keep = {node.position for node in fault.probe.case.graph.nodes} & {
+            node.position for node in (fault.cause, fault.symptom) if node
+        }
+        cure = self._other_type_that_builds(fault)
 
         def admits(probe: Probe) -> bool:
             kept = keep <= {node.position for node in probe.case.graph.nodes}
             if not kept or probe.failure is None or probe.failure.kind != kind:
                 return False
             # It has to stay plain to see, and must not turn from the backend's fault into the model's, or back.
-            faint = probe.ratio < min(fault.probe.ratio, 10)
+            faint = probe.ratio < min(reducer.best.ratio, 10)
             if not probe.failure.gave_no_output and (faint or self.blame(probe)[0] != fault.blame):
                 return False
-            fault.probe = probe
-            return True
+            return cure is None or cure.check(probe.case, fault.failure).failure is None
 
         reducer = Reducer(self.bench, fault.probe, admits)
         reducer.tries = min(fault.tries, _SHRINKING_TRIES)
@@ -117,9 +120,25 @@ class Locator:
             trim_bodies(reducer)
             bypass_nodes(reducer, keep)
         shrink_tensors(reducer)
-        if fault.blame == "backend" and reducer.best.case is not fault.cut and len(fault.members) > len(keep):
+        if (
+            fault.blame == "backend"
+            and reducer.best.case is not fault.cut
+            and len(compute_nodes(reducer.best.case.graph.nodes)) > len(keep)
+        ):
             cut_down(reducer, self.bench.cutter(self.bench.record(reducer.best.case)))
-        fault.minimal = True
+        fault = fault.but(probe=reducer.best, minimal=True, builds_in_other_type=cure is not None)
+        if cure is None:
+            return fault
+        return fault.noting(f"The same nodes build {'with' if cure.config.fp16 else 'without'} --fp16.")
+
+    def _other_type_that_builds(self, fault: Fault) -> Bench | None:
+        """A kernel may exist in one type only. A smaller repro can then fail in both, for its size alone."""
+        bench, arrays = self.bench, fault.cut.feeds.values()
+        floats = any(array.dtype == FLOAT32 for array in arrays)
+        if fault.failure.kind != "build_error" or not floats or not bench.runtime.is_tensorrt or bench.config.bf16:
+            return None
+        other = bench.with_config(dataclasses.replace(bench.config, fp16=not bench.config.fp16))
+        return other if other.check(fault.cut, fault.failure).passed else None
 
     def _start(self, reducer: Reducer, cutter: Cutter, seeds: Iterable[list[Node]]) -> bool:
         return any(
@@ -174,34 +193,31 @@ class Locator:
         low = comparison is not None and self.bench.may_lose_range(comparison)
         return (comparison and low and range_problem(comparison, probe.actual)) or ("backend", None)
 
-    def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> None:
+    def _name_cause(self, fault: Fault, cutter: Cutter, suspects: set[Node]) -> Fault:
         probe, members = fault.probe, fault.members
         if fault.failure.gave_no_output:
-            fault.cause = fault.failure.rejected or _last_kernel(_named(probe, members) or members)
-            if len(members) > 1:
-                # A parser knows no sizes in a dynamic graph, but does in the same nodes with static shapes.
-                static = (
-                    probe
-                    if fault.failure.kind == "parse_error"
-                    else self.bench.check(cutter.cut(members), fault.failure)
-                )
-                source = _misshaped(cutter, static.result.shapes, members) or self._misshaped_when_run(cutter, fault)
-                if source is not None:
-                    symptom = (static.failure and static.failure.rejected) or fault.cause
-                    fault.cause, fault.shapes = source
-                    fault.symptom = symptom if symptom is not fault.cause else None
-            return
+            fault = fault.but(cause=fault.failure.rejected or _last_kernel(probe.named(members) or members))
+            return self._trace_wrong_shape(fault, cutter) if len(members) > 1 else fault
         blame, offender = self.blame(probe)
         last = probe.case.graph.ancestors([probe.worst_output])
-        fault.blame = blame  # type: ignore[assignment]
         # In a group, the node that triggers the fault is the one that the backend can be shown to misread.
         group = members if len(members) > 1 and blame == "backend" else []
         misread = [node for node in group[:_MOST_MISREAD] if misreading(node, probe, self.bench.judge)]
         pointed = misread or [node for node in members if node in suspects]
         chosen = pointed[0] if pointed else _last_kernel(compute_nodes(last) or members)
-        fault.cause = offender if offender in members else chosen
-        if blame != "backend" and last and last[-1] is not fault.cause:
-            fault.symptom = last[-1]
+        cause = offender if offender in members else chosen
+        symptom = last[-1] if blame != "backend" and last and last[-1] is not cause else None
+        return fault.but(blame=blame, cause=cause, symptom=symptom)
+
+    def _trace_wrong_shape(self, fault: Fault, cutter: Cutter) -> Fault:
+        # A parser knows no sizes in a dynamic graph, but does in the same nodes with static shapes.
+        parsed = fault.failure.kind == "parse_error"
+        static = fault.probe if parsed else self.bench.check(cutter.cut(fault.members), fault.failure)
+        source = _misshaped(cutter, static.result.shapes, fault.members) or self._misshaped_when_run(cutter, fault)
+        if source is None:
+            return fault
+        symptom = (static.failure and static.failure.rejected) or fault.cause
+        return fault.but(cause=source[0], shapes=source[1], symptom=None if symptom is source[0] else symptom)
 
     def _misshaped_when_run(self, cutter: Cutter, fault: Fault) -> Misshape | None:
         """Run the nodes before the one at which a run fails: all marked, and then unmarked, in case that hides it."""
@@ -258,17 +274,18 @@ def _last_kernel(nodes: list[Node]) -> Node:
     return ([node for node in nodes if node.op_type not in ACTIVATIONS] or nodes)[-1]
 
 
-def _match_symptom(fault: Fault, cutter: Cutter, whole: Probe) -> None:
+def _match_symptom(fault: Fault, cutter: Cutter, whole: Probe) -> Fault:
     """A fault that reads the wrong memory can give zeros in a cut and other values in the model. The model counts."""
     probe = fault.probe
     if whole.comparison is None or whole.failure is None or fault.kind not in ("zero", "nonfinite"):
-        return
+        return fault
     if fault.kind == whole.failure.kind or not all(name in cutter.graph.producer for name in probe.judgements):
-        return
+        return fault
     effects = Effects(cutter.recording, whole.comparison)
-    if not effects.explains(effects.of_cut(probe.wrong), whole.actual, share=1):
-        fault.notes.append("In the whole model, the same nodes give other wrong values than in the repro.")
-        fault.symptom_kind = "mismatch"
+    if effects.explains(effects.of_cut(probe.wrong), whole.actual, share=1):
+        return fault
+    note = "In the whole model, the same nodes give other wrong values than in the repro."
+    return fault.but(symptom_kind="mismatch").noting(note)
 
 
 def _moved(fault: Fault, anchor: Node, place: Node) -> NodeRef:
@@ -283,22 +300,12 @@ def _hints(cutter: Cutter, probe: Probe) -> Iterator[list[Node]]:
     """Small groups that the backend's own error points at, which usually spare a bisection."""
     assert probe.failure is not None
     graph, rejected = cutter.graph, probe.failure.rejected
-    for node in [rejected] if rejected else _named(probe, graph.nodes)[:_MOST_NAMED]:
+    for node in [rejected] if rejected else probe.named(graph.nodes)[:_MOST_NAMED]:
         source = _misshaped(cutter, probe.result.shapes, graph.ancestors(node.inputs))
         yield [node]
         if source is not None:
             yield graph.between(source[0], node)
         yield graph.neighbours([node])
-
-
-def _named(probe: Probe, nodes: list[Node]) -> list[Node]:
-    assert probe.failure is not None
-    message = probe.failure.message
-    return [
-        node
-        for node in nodes
-        if node.name in probe.failure.names and re.search(rf"(?<![\w/]){re.escape(node.name)}(?![A-Za-z0-9/])", message)
-    ]
 
 
 def _misshaped(cutter: Cutter, shapes: Mapping[str, list[int]], nodes: list[Node]) -> Misshape | None:

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import contextlib
+import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
+from ...compare.metrics import distance
 from ...model.case import Case
 from ...model.graph import Node
 from ...model.precision import ConversionError, to_half
 from ...probe.bench import Bench
 from ...probe.cutter import Cutter
 from ...probe.fault import Fault
-from ...reference.ranges import leaves_range
+from ...probe.outcome import Probe
+from ...reference.kernels import CannotRun
+from ...reference.ranges import Narrowing, leaves_range
 from .effects import Effects, Hypothesis
 
 _MOST_NODES = 40
+_MOST_PLAIN_TRIES = 3
+_LATENT = (
+    "This build of the whole model happened to keep these nodes in fp32, and was right. "
+    "The builder chooses by timing, so another build may not be."
+)
 
 
 def chooses_precision(bench: Bench) -> bool:
@@ -23,43 +33,59 @@ def chooses_precision(bench: Bench) -> bool:
     return bench.config.fp16 and bench.runtime.picks_types(bench.config)
 
 
-def range_fault(
-    bench: Bench,
-    cutter: Cutter,
-    effects: Effects,
-    hypothesis: Hypothesis,
-    latent: bool,
-    whole_way: bool = False,
-    faulty: Collection[int] = (),
-) -> Fault | None:
-    """`latent` says that the untouched build was right. Then, or with `whole_way`, the cut has to reach the symptom.
+def plain_range_fault(bench: Bench, cutter: Cutter, effects: Effects) -> Fault | None:
+    """The first loss of range that would ruin the outputs, and that the backend shows all the way to its symptom.
 
-    No cut holds a node at a `faulty` position.
+    This needs no scan. Nor does it need any one kernel, and timing those of fp16 can take a minute for a few nodes.
     """
-    graph, cause = cutter.graph, hypothesis.nodes[0]
+    quick = bench.runtime.is_tensorrt and bench.config.opt_level is None
+    builder = bench.with_config(dataclasses.replace(bench.config, opt_level=0)) if quick else bench
+    tried: set[Node] = set()
+    for hypothesis in effects.range_hypotheses():
+        if len(tried) < _MOST_PLAIN_TRIES and hypothesis.nodes[0] not in tried and effects.is_ruinous(hypothesis):
+            tried.add(hypothesis.nodes[0])
+            if fault := range_fault(builder, cutter, effects, hypothesis, latent=False, whole_way=True):
+                return fault.but(config=builder.config)
+    return None
+
+
+def range_fault(
+    bench: Bench, cutter: Cutter, effects: Effects, hypothesis: Hypothesis, latent: bool, whole_way: bool = False
+) -> Fault | None:
+    """`latent` says that the untouched build was right. Then, or with `whole_way`, the cut has to reach the symptom."""
+    graph, (cause, *others) = cutter.graph, hypothesis.nodes
     bench.progress(f"Confirming that {cause!r} leaves the range of fp16")
     symptom, kind = effects.symptom(hypothesis) or (None, None)
     path = graph.between(cause, symptom) if symptom else []
     near = graph.descendants([cause])[:_MOST_NODES]
     groups = [path] if 0 < len(path) <= _MOST_NODES else []
     for nodes in groups if latent or whole_way else [*groups, [cause], near[:4], near]:
-        if any(node.position[0] in faulty for node in nodes):
-            continue
         cut = cutter.cut(nodes)
         for case in _variants(bench, cut, latent):
             probe = bench.check(case)
-            if bench.is_wrong(probe) and (nodes is path or not _wrong_without_cause(bench, cutter, nodes)):
+            if bench.is_wrong(probe) and (
+                _is_lost(probe) if whole_way else nodes is path or not _wrong_without_cause(bench, cutter, nodes)
+            ):
                 fault = Fault(probe, cut, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
-                fault.other_places = [[node] for node in hypothesis.nodes[1:]]
                 # Like nodes that lose a few tiny values are everywhere, and most of them are harmless.
-                fault.also = [node.ref() for node in hypothesis.nodes[1:] if hypothesis.blame == "overflow"]
-                if latent:
-                    fault.notes.append(
-                        "This build of the whole model happened to keep these nodes in fp32, and was right. "
-                        "The builder chooses by timing, so another build may not be."
-                    )
-                return fault
+                also = [node.ref() for node in others if hypothesis.blame == "overflow"]
+                return fault.also_at(also, [[node] for node in others]).noting(*[_LATENT] * latent)
     return None
+
+
+def _is_lost(probe: Probe) -> bool:
+    """Whether a cut is wrong in the way that lost range would make it, and not for another node's fault."""
+    assert probe.comparison is not None
+    expected, precision = probe.comparison.expected, probe.comparison.judge.precision
+    for saturate in (False, True):
+        with contextlib.suppress(CannotRun):
+            narrowed = probe.comparison.rerun(Narrowing(precision, saturate=saturate))
+            if (
+                distance({name: narrowed[name] for name in expected}, probe.actual)
+                < distance(expected, probe.actual) / 2
+            ):
+                return True
+    return False
 
 
 def _wrong_without_cause(bench: Bench, cutter: Cutter, nodes: list[Node]) -> bool:

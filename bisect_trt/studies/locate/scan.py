@@ -6,10 +6,9 @@ Marking prevents fusion, so the scan is only a hint: it can hide a fault, and sh
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,13 +28,13 @@ from ...probe.request import Request
 from ...reference.kernels import CannotRun
 from ...reference.store import Store
 from ...reference.walk import given
+from .apart import quickest, run_apart
 from .range_blame import range_problem
 from .table import set_outline
 
 _UNFUSED = "INetworkDefinition.mark_unfused_tensors_as_debug_tensors"
 _VECTORISED = re.compile("(?<!Row )major|vector|wide", re.IGNORECASE)
 _MOST_SLICE_NODES = 2000
-_MOST_FAILED_BUILDS = 6
 _MOST_DETAILED_ROWS = 3000
 _LARGEST_MARKED_CONSTANT = 2**20
 
@@ -62,9 +61,10 @@ class Scan:
     `marked` also has the model's outputs. `complete` says that no node was left out for a failed build, and
     `had_wrong_inputs` that some could not be checked, because the backend's inputs to them were already too wrong.
     `undecided` nodes passed a comparison that has no power.
+    With `constants`, what the builder would fold is marked too.
     """
 
-    def __init__(self, bench: Bench, cutter: Cutter, rows: Mapping[Node, Row]) -> None:
+    def __init__(self, bench: Bench, cutter: Cutter, rows: Mapping[Node, Row], constants: bool = True) -> None:
         self.suspects: list[Suspect] = []
         self.cleared: set[Node] = set()
         self.undecided: set[Node] = set()
@@ -79,7 +79,7 @@ class Scan:
         self._outputs = set(self._graph.output_names)
         self._rows = rows
         self._tainted: set[str] = set()
-        self._failed_builds = 0
+        self._ways = [(True, True), (False, True), (False, False)][not constants :]
         self._dynamic = bench.shares_engines and bool(cutter.recording.case.profile)
 
     @property
@@ -87,21 +87,27 @@ class Scan:
         return self.complete and not self.had_wrong_inputs and not self.undecided
 
     def run(self, pointless: Callable[[], bool] = lambda: False) -> None:
-        pending = list(self._slices())[::-1]
-        while pending:
-            nodes = pending.pop()
-            if self._failed_builds >= _MOST_FAILED_BUILDS or pointless():
-                self.complete = False
-                return
-            if self._scan(nodes):
-                continue
-            if self._dynamic:
-                self._dynamic = False
-                pending.append(nodes)
+        for nodes in self._slices():
+            # Each of these marks less than the one before, since marks are what breaks a build.
+            ways = [self._marks(nodes, constants, others) for constants, others in self._ways]
+            for marked in dict.fromkeys(ways):
+                if pointless():
+                    self.complete = False
+                    return
+                if self._scan(nodes, marked):
+                    break
+                self._ways = self._ways[1:] or self._ways
             else:
-                self._failed_builds += 1
-                self.complete &= len(nodes) > 1
-                pending += [half for half in (nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]) if len(nodes) > 1]
+                marked = ()
+            wanted = set(self._marks(nodes, False, True)) - set(marked)
+            self._scan_apart([node for node in nodes if not wanted.isdisjoint(node.outputs)])
+        for node, row in self._rows.items():
+            if (
+                row.status == "unchecked"
+                and node in self._graph.index
+                and self._recording.static.issuperset(node.outputs)
+            ):
+                row.status = "folded"
 
     def run_unfused(self) -> None:
         """Scan again through debug tensors, which leave the fusions as they are, where TensorRT has them.
@@ -138,20 +144,37 @@ class Scan:
         if nodes:
             yield nodes
 
-    def _markable(self, node: Node, name: str) -> bool:
-        dtype, shape = self._recording.outline(name)
-        if shape is None or is_packed(dtype):
-            return False
-        if name in self._outputs:
-            return True
-        # Shape arithmetic is done by the builder, and a Q/DQ pair is fused into the operator after it. Marking either
-        # tends to break the build.
-        large = math.prod(shape) > _LARGEST_MARKED_CONSTANT
-        folded = name in self._recording.static and (dtype.kind in "iu" or large)
-        return name in self._graph.consumers and not folded and not operators.is_quantizing(node) and 0 not in shape
+    def _marks(self, nodes: list[Node], constants: bool, others: bool) -> tuple[str, ...]:
+        """The floats that depend on the inputs' values and, on request, the `others` that do, and the `constants`."""
 
-    def _scan(self, nodes: list[Node]) -> bool:
-        marked = [name for node in nodes for name in node.outputs if self._markable(node, name)]
+        def wanted(node: Node, name: str) -> bool:
+            dtype, shape = self._recording.outline(name)
+            if shape is None or is_packed(dtype):
+                return False
+            if name in self._outputs:
+                return True
+            # A Q/DQ pair is fused into the operator after it, and shape arithmetic is done by the builder.
+            if name not in self._graph.consumers or operators.is_quantizing(node) or 0 in shape:
+                return False
+            if name in self._recording.static:
+                return constants and dtype.kind not in "iu" and math.prod(shape) <= _LARGEST_MARKED_CONSTANT
+            return others or dtype.kind not in "iub"
+
+        return tuple(name for node in nodes for name in node.outputs if wanted(node, name))
+
+    def _scan_apart(self, nodes: list[Node]) -> None:
+        """Check each node on its own recorded inputs, which shows no accumulated error."""
+        cuts = {node: self._cutter.cut([node], node.outputs) for node in nodes}
+        unchecked = set(nodes)
+        for node, probe in run_apart(self._bench, cuts):
+            if probe.result.status == "ran":
+                unchecked.remove(node)
+                results = probe.result.outputs
+                actual = {name: self._typed(name, results[name]) for name in node.outputs if name in results}
+                self._check(node, actual, probe.case, results, accumulates=False)
+        self.complete &= not unchecked
+
+    def _scan(self, nodes: list[Node], marked: Sequence[str]) -> bool:
         if not marked:
             return True
         bench, wanted = self._bench, set(marked)
@@ -161,11 +184,13 @@ class Scan:
             # Errors carry on from slice to slice, unless they would leave nothing to check.
             if name in self.marked and _usable(self.marked[name].data, case.feeds[name]):
                 case.feeds[name] = self.marked[name].narrow()
-        # A builder's lowest level is much quicker, and with every tensor marked there is little left to optimise.
-        config = dataclasses.replace(bench.config, opt_level=0) if bench.runtime.has_builder else bench.config
-        result = bench.subject.run(bench.request(case, f"scan of {marked[0]}", config=config, runs=1, cached=True))
+        result = bench.subject.run(
+            bench.request(case, f"scan of {marked[0]}", config=quickest(bench), runs=1, cached=True)
+        )
         if result.status != "ran":
-            return False
+            # The cut may fail for its dynamic shapes alone, which only save builds.
+            dynamic, self._dynamic = self._dynamic, False
+            return dynamic and self._scan(nodes, marked)
         members = set(nodes)
         for node in nodes:
             names = [name for name in node.outputs if name in wanted and name in result.outputs]
@@ -183,7 +208,14 @@ class Scan:
     def _typed(self, name: str, array: np.ndarray) -> Value:
         return Value.of(array.astype(self._recording.values.dtypes[name], copy=False))
 
-    def _check(self, node: Node, actual: dict[str, Value], case: Case, results: Mapping[str, np.ndarray]) -> None:
+    def _check(
+        self,
+        node: Node,
+        actual: dict[str, Value],
+        case: Case,
+        results: Mapping[str, np.ndarray],
+        accumulates: bool = True,
+    ) -> None:
         recording = self._recording
 
         def known(name: str) -> bool:
@@ -206,6 +238,8 @@ class Scan:
         if suspect is None and local is not None and node not in self.undecided:
             self.cleared.update(group)
         self._fill_row(node, group, arrays, suspect, local)
+        if not accumulates and node in self._rows:
+            self._rows[node].accumulated = None
 
     def _judge(
         self, node: Node, group: list[Node], inputs: dict[str, Value], actual: dict[str, Value]

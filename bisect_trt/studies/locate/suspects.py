@@ -57,9 +57,7 @@ class SuspectCheck:
         reducer.tries = tries_for(min(whole.rate, probe.rate))
         faults, removed = locator.finish(reducer, self._cutter, self._mains)
         others = [node for node in self._mains if node not in probe.case.graph.index]
-        for fault in faults:
-            fault.also += [node.ref() for node in others]
-            fault.other_places += [[node] for node in others]
+        faults = [fault.also_at([node.ref() for node in others], [[node] for node in others]) for fault in faults]
         return faults, [*removed, *others] if faults else []
 
     def confirm_again(self, whole: Probe) -> Probe:

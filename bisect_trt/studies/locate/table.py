@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+
 import onnx
 
-from ...core.results import Row
-from ...model.graph import Node
+from ...core.results import Row, Status
+from ...model.graph import Graph, Node
+from ...probe.fault import Fault
 from ...reference.recording import Recording
 
 
@@ -20,6 +24,27 @@ def blank_rows(recording: Recording) -> dict[Node, Row]:
             if node.outputs[0] not in recording.guessed:
                 set_outline(rows[node], recording, node.outputs[0])
     return rows
+
+
+def unchecked_rows(table: Mapping[Node, Row], graph: Graph) -> dict[Node, Row]:
+    """The table's unchecked rows, by the nodes that give their results in a repaired graph."""
+    rows = {row.outputs[0]: row for row in table.values() if row.status == "unchecked"}
+    return {graph.producer[name]: row for name, row in rows.items() if name in graph.producer}
+
+
+def marked(table: Mapping[Node, Row], faults: Sequence[Fault]) -> list[Row]:
+    """A copy of the rows, in which each that takes part in a fault says how, and in which."""
+    rows = {node.position[0]: dataclasses.replace(row) for node, row in table.items()}
+    by_name = {row.name: row for row in rows.values()}
+    for number, fault in reversed(list(enumerate(faults, 1))):
+        marks: list[tuple[Status, Row | None]] = [("involved", rows.get(node.position[0])) for node in fault.members]
+        marks += [("symptom", rows.get(node.position[0])) for node in [fault.symptom] if node]
+        marks += [("cause", rows.get(node.position[0])) for node in [fault.cause] if node]
+        marks += [("cause", by_name.get([*other.path, other.name][0])) for other in fault.also]
+        for status, row in marks:
+            if row is not None and (status == "cause" or row.status != "cause"):
+                row.status, row.kind, row.finding = status, fault.kind, number
+    return list(rows.values())
 
 
 def set_outline(row: Row, recording: Recording, name: str) -> None:

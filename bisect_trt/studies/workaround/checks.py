@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
+from ...compare.metrics import relative_error
 from ...compare.power import CLOSE
-from ...config.build import BuildConfig
 from ...core.text import error_text, quoted, shape_text
 from ...model.case import Case
 from ...model.graph import Graph
-from ...model.save import to_model
+from ...model.save import tensor_info, to_model
 from ...probe.bench import Bench
 from ...probe.comparison import Comparison, Judge, worst
 from ...probe.outcome import Probe
-from ...probe.request import Request
+from ...probe.variant import Variant, with_graph
 from ...reference.kernels import CannotRun
 from ...reference.precision import Precision
 from ...remedies.hold_random_values import hold_random_values
 from ...remedies.tensors import RecordedTensors
 from .local_errors import equal_locally
+from .shapes import takes
 
 _MOST_NOTES = 4
+_FEW_SAMPLES = 4
+_FP32_ROUNDING = 1e-5
 
 
 class NotEqual(Exception):
@@ -34,60 +37,63 @@ class NotEqual(Exception):
 
 
 class Checks:
-    """`first` shows the fault, and `corners` are the ends of its profile. `samples` may be many, and read on demand."""
+    """`first` shows the fault, and `shapes` has its data at other shapes. `samples` may be many, and read on demand."""
 
     def __init__(
         self,
         bench: Bench,
         tensors: RecordedTensors,
         first: Case,
-        corners: Sequence[Case] = (),
+        shapes: Sequence[Case] = (),
         samples: Sequence[Case] = (),
     ) -> None:
         self._bench = bench
         self._tensors = tensors
         self._first = first
-        self._corners = corners
-        self._samples = samples if len(samples) > 1 else ()
-        self._comparisons: dict[tuple[Case, Judge], Comparison] = {}
+        self._shapes = shapes
+        self._samples = samples
+        self._comparisons: dict[Case, Comparison] = {}
+        self._reshapes = False
 
     def possible(self) -> bool:
         """Whether the reference has a result that can be repeated."""
         held = self._held(self._first)
         return not (self._tensors.recording if held is self._first else self._bench.record(held)).uncheckable_nodes
 
-    def check(self, graph: Graph, config: BuildConfig, tries: int, **request: Any) -> tuple[Probe, list[str]]:
-        """The first probe that does not pass, or else the first sample's, and notes on how the outputs changed.
-
-        Raises NotEqual. The other samples are read only once the first has passed.
-        """
-        bench, case = self._bench.with_config(config), with_graph(self._first, graph)
+    def on_reference(self, graph: Graph, every_sample: bool = False) -> list[str]:
+        """Raises NotEqual, or returns notes on how the outputs changed. Shapes that the graph refuses are left out."""
         errors: dict[str, float] = {}
-        notes = self._on_reference(graph, [self._first, *self._corners], errors)
-        held = self._held(case).graph
+        count = len(self._samples) if every_sample else min(len(self._samples), _FEW_SAMPLES)
+        others = map(self._samples.__getitem__, range(count if len(self._samples) > 1 else 0))
+        cases = itertools.chain([self._first], (case for case in self._shapes if takes(graph, case)), others)
+        if graph is not self._first.graph and not _is_valid(graph) and _is_valid(self._first.graph):
+            raise NotEqual("the rewritten model is not valid ONNX.")
+        notes = self._on_reference(graph, cases, errors)
+        self._reshapes = bool(notes)
+        return [*list(dict.fromkeys(notes))[:_MOST_NOTES], *_magnified(errors)]
 
-        def run(original: Case, **changes: Any) -> Probe:
-            changed = with_graph(original, held)
-            result = bench.subject.run(Request.of(changed, config, **(request | changes)))
-            comparison = self._compare(changed if notes else original, bench.judge) if result.status == "ran" else None
-            return bench.assess(with_graph(original, graph), result, comparison)
-
+    def on_backend(self, variant: Variant, cases: Sequence[Case], tries: int, **want: Any) -> tuple[Probe, Case]:
+        """The first probe that does not pass, or else the first case's, and its case. Ask the reference first."""
+        bench, real = self._bench, variant.on(cases[0])
+        held = Variant(self._held(real).graph, variant.config)
         # With random values held, results can be judged. But it is the real model that has to build and run.
-        real = None if held is graph else bench.subject.run(Request.of(case, config, **request))
-        if real is not None and real.status != "ran":
-            probe = bench.assess(case, real)
-        else:
-            probe = run(self._first, keep=bool(self._samples))
-            again = (run(self._first, cached=False) for _ in range(tries - 1))
-            probe = next((other for other in itertools.chain([probe], again) if not other.passed), probe)
-            probe.result = real if real is not None and probe.passed else probe.result
-        for sample in self._samples if probe.passed else ():
-            notes += self._on_reference(graph, [sample], errors)
-            if probe.result.status == "ran" and not (other := run(sample, keep=True, timed=False, runs=2)).passed:
-                return other, notes
-        return probe, [*list(dict.fromkeys(notes))[:_MOST_NOTES], *_magnified(errors)]
+        if held.graph is not variant.graph:
+            evaluation = bench.evaluate(variant, cases, **want)
+            if evaluation.result().status != "ran":
+                return evaluation.probe(0), cases[0]
+        # An output that has gained an axis can only be compared with the changed model's own.
+        truth = held if self._reshapes else Variant(self._held(self._first).graph, variant.config)
+        evaluation = bench.evaluate(held, truth.on_all(cases), **want)
+        first = evaluation.probe(0)
+        afresh = want | {"keep": False, "cached": False}
+        again = ((bench.evaluate(held, truth.on_all(cases), **afresh).probe(0), 0) for _ in range(tries - 1))
+        others = ((evaluation.probe(at), at) for at in range(1, len(cases) if first.result.status == "ran" else 0))
+        probe, index = next(
+            (item for item in itertools.chain([(first, 0)], again, others) if not item[0].passed), (first, 0)
+        )
+        return probe, cases[index]
 
-    def _on_reference(self, graph: Graph, cases: list[Case], errors: dict[str, float]) -> list[str]:
+    def _on_reference(self, graph: Graph, cases: Iterable[Case], errors: dict[str, float]) -> list[str]:
         """An output may gain or lose axes of size 1, and the result says for which inputs it does.
 
         `errors` keeps the furthest that each output has been from the original's.
@@ -97,11 +103,11 @@ class Checks:
             inputs = ", ".join(f"{quoted(name)} of {shape_text(array.shape)}" for name, array in case.feeds.items())
             comparison = self._compare(case, judge)
             try:
-                if case is self._first and graph.weight_bytes < 2**30:
-                    onnx.checker.check_model(to_model(graph))
                 results = judge.compare(changed := self._held(with_graph(case, graph))).expected
-            except (CannotRun, onnx.checker.ValidationError) as error:
+            except CannotRun as error:
                 raise NotEqual(f"the rewritten model does not run for {inputs}.") from error
+            if not self._same_sequences(case, changed, comparison.expected.keys()):
+                raise NotEqual(f"it changes the model's results for {inputs}.")
             reshaped = _like(results, comparison.expected)
             judgements = comparison.rate(reshaped)
             if worst(judgements) > 1:
@@ -120,11 +126,24 @@ class Checks:
             ]
         return notes
 
+    def _same_sequences(self, case: Case, changed: Case, tensors: Collection[str]) -> bool:
+        """An output that is a sequence may have become one tensor, with the items along its first axis."""
+        names = [name for name in case.graph.output_names if name not in tensors]
+        before, after = (self._bench.reference.outputs(each) if names else {} for each in (self._held(case), changed))
+        pairs = [
+            [[] if side[name].data is None else list(side[name].data) for side in (before, after)] for name in names
+        ]
+        return all(
+            len(old) == len(new)
+            and all(relative_error(a, np.asarray(b)) < _FP32_ROUNDING for a, b in zip(old, new, strict=True))
+            for old, new in pairs
+        )
+
     def _compare(self, case: Case, judge: Judge) -> Comparison:
         """Every remedy is held against the same few cases, so their reference and noise runs are kept."""
-        comparison = self._comparisons.get((case, judge)) or judge.compare(self._held(case))
-        if case is self._first or case in self._corners:
-            self._comparisons[case, judge] = comparison
+        comparison = self._comparisons.get(case) or judge.compare(self._held(case))
+        if case is self._first or case in self._shapes:
+            self._comparisons[case] = comparison
         return comparison
 
     def _held(self, case: Case) -> Case:
@@ -132,13 +151,15 @@ class Checks:
         return with_graph(case, hold_random_values.apply(case.graph, known, self._tensors) or case.graph)
 
 
-def with_graph(case: Case, graph: Graph) -> Case:
-    if graph is case.graph:
-        return case
-    names = [info.name for info in graph.inputs]
-    return Case(
-        graph, {name: case.feeds[name] for name in names}, {n: case.profile[n] for n in names if n in case.profile}
-    )
+def _is_valid(graph: Graph) -> bool:
+    """The checker would look for the files of large weights, so those are shown to it as inputs."""
+    infos = [tensor_info(name, array.dtype, array.shape) for name, array in graph.weights.items()]
+    model = to_model(dataclasses.replace(graph, inputs=[*graph.inputs, *infos], weights={}))
+    try:
+        onnx.checker.check_model(model)
+    except onnx.checker.ValidationError:
+        return False
+    return True
 
 
 def problem(probe: Probe) -> str:

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from ....model.case import Case
 from ....model.graph import Graph, Node, nested_nodes, reads, subgraphs
+from ....model.inline import inline_calls
 from ....model.save import tensor_info
 from ....model.values import Value
 from ....probe.bench import Bench
@@ -25,9 +26,8 @@ _MOST_TRIPS_TRIED = 6
 def lifted_cases(bench: Bench, case: Case) -> Iterator[Case]:
     """The case with its function calls expanded, and each body on its own with the values it ran on."""
     graph, reference = case.graph, bench.reference
-    calls = {node: reference.body(graph, node) for node in graph.nodes if graph.function(node.proto)}
-    if calls:
-        yield from filter(None, [bench.recut(_expanded(case, calls))])
+    if (flat := inline_calls(graph, graph.nodes)) is not None:
+        yield from filter(None, [bench.recut(Case(flat, case.feeds, case.profile))])
     containers = [node for node in graph.nodes if node.bodies]
     recording = bench.record(case) if containers else None
     for node in containers:
@@ -40,20 +40,6 @@ def lifted_cases(bench: Bench, case: Case) -> Iterator[Case]:
             for attribute in node.bodies:
                 trips.entering(node, reference.body(graph, node, attribute), recording.lookup)
         yield from filter(None, map(bench.recut, trips.sample()))
-
-
-def _expanded(case: Case, calls: dict[Node, Graph]) -> Case:
-    nodes: list[Node] = []
-    names: set[str] = set()
-    for outer in case.graph.nodes:
-        for node in calls[outer].nodes if outer in calls else [outer]:
-            if node.name in names:
-                unique = f"{node.name}_{len(nodes)}"
-                node = node.edited(lambda proto, name=unique: setattr(proto, "name", name))  # type: ignore[misc]
-            names.add(node.name)
-            nodes.append(node)
-    header = max((body.header for body in calls.values()), key=lambda header: len(header.opset_import))
-    return Case(dataclasses.replace(case.graph, nodes=nodes, header=header), case.feeds, case.profile)
 
 
 class _Trips(Hook):

@@ -1,4 +1,4 @@
-"""What an "agree" rests on, and so where it ends."""
+"""What an investigation with no fault amounts to: an agreement and where it ends, or a doubt."""
 
 from __future__ import annotations
 
@@ -7,13 +7,43 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..compare.power import passes_decoy
-from ..core.text import counted, listing, quoted
+from ..core.text import counted, first_few, listing, quoted, shape_text
+from ..data.dataset import Dataset
 from ..model.case import Case
 from ..model.spec import TensorSpec
+from .events import Agreement, Doubt
 from .locate.investigation import Investigation
+from .sentences import agreement
 
 
-def caveats(investigation: Investigation, cases: Sequence[Case]) -> Iterator[str]:
+def conclusion(investigation: Investigation, cases: Dataset, build_only: bool) -> Agreement | Doubt:
+    title, probe = investigation.bench.runtime.title, investigation.checked
+    if investigation.doubt:
+        return Doubt(investigation.doubt)
+    if build_only:
+        summary = f"{title} builds the model. It was not run."
+    elif probe is None:
+        return Doubt(
+            f"{title} builds the model, but there is no GPU to run it on, so its results are unchecked. "
+            "Run this on a machine with one, or pass --build-only."
+        )
+    else:
+        summary = agreement(probe, title, investigation.amplified, investigation.rows)
+    return Agreement(summary, [*_caveats(investigation, cases), *_range_caveat(cases)])
+
+
+def _range_caveat(cases: Dataset) -> Iterator[str]:
+    ranges = [
+        f"{quoted(name)} {shape_text(low)} to {shape_text(high)}" for name, (low, _, high) in cases.widened.items()
+    ]
+    if ranges:
+        yield (
+            f"The profile was made to cover the data ({first_few(ranges, 4)}), "
+            "and another one may get other kernels: give yours with --min-shapes and --max-shapes."
+        )
+
+
+def _caveats(investigation: Investigation, cases: Sequence[Case]) -> Iterator[str]:
     first = cases[0]
     pinned = [s.name for s in map(TensorSpec.of, first.graph.inputs) if s.dynamic and s.name not in first.profile]
     if pinned:

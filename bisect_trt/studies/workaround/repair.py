@@ -1,0 +1,299 @@
+"""Repair one fault in the whole model. Remedies are tried on its repro, where a build is cheap.
+
+Remedies compose. A rewrite may only trade one fault for another, as when a refused operator's function body holds
+another that is refused. That one is then repaired in turn, and the first rewrite stands if the repro ends up right.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...core.text import counted, listing
+from ...data.dataset import Dataset
+from ...model.case import Case
+from ...model.graph import Node
+from ...probe.bench import Bench
+from ...probe.fault import Fault, compute_nodes
+from ...probe.outcome import Probe
+from ...probe.variant import Variant
+from ...reference.recording import Recording
+from ...remedies.catalogue import Remedy, rewrites_for, routes_for, settings_for
+from ...remedies.fusion import BARRIERS, add_outputs
+from ...remedies.tensors import RecordedTensors
+from ..advice import advise
+from ..locate.locator import Locator
+from ..locate.reducer import delta_debug
+from ..locate.screen import Screen
+from .checks import Checks, NotEqual, problem
+from .shapes import corners, pinned, steady_sizes, unseen
+
+_MOST_DEPTH = 6
+_MOST_BUILDS_FOR_A_FAULT = 60
+_MOST_BISECTING_BUILDS = 24
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A variant, with its tensors on the sample."""
+
+    variant: Variant
+    recording: Recording
+    bench: Bench
+
+    @cached_property
+    def tensors(self) -> RecordedTensors:
+        return RecordedTensors(self.recording, self.bench.reference)
+
+    def after(self, variant: Variant) -> Stage:
+        bench, old = self.bench.with_config(variant.config), self.recording
+        same = variant.graph is old.graph
+        return Stage(variant, old if same else bench.record(variant.on(old.case), like=old), bench)
+
+
+# It builds a variant as far as it can be built, and says whether that gets past a fault.
+GetsPast = Callable[[Variant, Fault], tuple[bool, Probe]]
+
+
+class Repairer:
+    """`tried` tells what did not work. Unless it is `thorough`, the repair is only a means to look for more faults.
+
+    Then it tries just the rewrites that give nothing up, and proves none of them beyond the sample.
+    """
+
+    def __init__(self, original: Stage, cases: Dataset, build_only: bool, thorough: bool, gets_past: GetsPast) -> None:
+        self.tried: list[str] = []
+        self._cases = cases
+        self._until = "build" if build_only else "run"
+        self._thorough = thorough
+        self._gets_past = gets_past
+        self._original = original
+        self._known: list[tuple[Fault, Remedy]] = []
+        self._spent: set[tuple[object, frozenset[str]]] = set()
+        self._last_build = 0
+
+    @cached_property
+    def corners(self) -> list[Case]:
+        return corners(self._original.recording.case, self._original.bench.reference) if self._thorough else []
+
+    @cached_property
+    def checks(self) -> Checks:
+        bench, case, tensors = self._original.bench, self._original.recording.case, self._original.tensors
+        if not self._thorough:
+            return Checks(bench, tensors, case)
+        return Checks(bench, tensors, case, [*self.corners, *unseen(case, self._cases, bench.reference)], self._cases)
+
+    def repair(self, fault: Fault, stage: Stage, on_whole_model: bool) -> Stage | None:
+        """The model without this fault. With `on_whole_model`, also try what takes a build of the model to judge."""
+        self._last_build = stage.bench.subject.builds + _MOST_BUILDS_FOR_A_FAULT
+        for cured in self._cures(fault, stage, on_whole_model):
+            try:
+                self.checks.on_reference(cured.variant.graph)
+            except NotEqual as error:
+                self.tried.append(f"{_news(stage.variant, cured.variant)} On the whole model: {error}")
+            else:
+                return cured
+        return None
+
+    def _cures(self, fault: Fault, stage: Stage, whole: bool) -> Iterator[Stage]:
+        """Whatever keeps the model as it is comes before whatever gives something up."""
+        bench, graph, is_bug = stage.bench, stage.variant.graph, _is_bug(fault, stage)
+        if fault.blame == "backend":
+            yield from self._as_before(fault, stage)
+            if self._thorough:
+                yield from self._working(routes_for(fault, bench.config, bench.runtime, is_bug), fault, stage, whole)
+            yield from self._working(rewrites_for(fault, graph, is_bug), fault, stage, whole)
+        if not self._thorough:
+            return
+        yield from self._working(settings_for(fault, bench, graph, is_bug), fault, stage, whole)
+        if not whole:
+            return
+        yield from self._working(rewrites_for(fault, graph, is_bug, costly=True), fault, stage, whole)
+        yield from self._at_fixed_sizes(fault, stage, whole)
+        if fault.hidden:
+            yield from self._by_bisection(fault, stage)
+
+    def _as_before(self, fault: Fault, stage: Stage) -> Iterator[Stage]:
+        """A fault that has come back elsewhere may be in any node of its operator, so its remedy goes to them all."""
+        for earlier, remedy in self._known:
+            if fault.cause and fault.repeats(earlier) and remedy.rewrite not in (*BARRIERS, add_outputs):
+                operators = {node.op_type for node in fault.anchors(stage.variant.graph)}
+                alike = [node for node in stage.variant.graph.nodes if node.op_type in operators]
+                wider = dataclasses.replace(remedy, nodes=frozenset(node.name for node in alike))
+                if self._is_new(wider) and (variant := wider.apply(stage.variant, stage.tensors)):
+                    yield stage.after(variant)
+
+    def _working(
+        self, remedies: Iterable[Remedy], fault: Fault, stage: Stage, whole: bool, depth: int = 0
+    ) -> Iterator[Stage]:
+        """The remedies that cure the repro by themselves, then those that do once their own faults are repaired."""
+        bench, hopeful = stage.bench, []
+        cut = fault.cut
+        if fault.cause and fault.cause.path:
+            # A cure inside a body has to go through its container.
+            cut = bench.cutter(stage.recording).cut(fault.anchors(stage.variant.graph)[:1], dynamic=cut.dynamic)
+        checks, start = Checks(bench, stage.tensors, cut), Variant(cut.graph, bench.config)
+        for remedy in remedies:
+            if bench.subject.builds > self._last_build or (remedy.rewrite.description, remedy.nodes) in self._spent:
+                continue
+            variant = None
+            if remedy.rewrite.reach == "model":
+                variant = remedy.apply(stage.variant, stage.tensors) if whole or depth else None
+                if variant and depth:
+                    hopeful.append(variant)
+                elif variant and self._is_past(variant, fault, stage):
+                    self._is_new(remedy)
+                    yield stage.after(variant)
+                continue
+            trial = remedy.apply(start, stage.tensors)
+            if trial is None or (variant := remedy.apply(stage.variant, stage.tensors)) is None:
+                continue
+            bench.progress(f"Trying a remedy: {trial.changes[-1]}")
+            try:
+                checks.on_reference(trial.graph)
+            except NotEqual as error:
+                self.tried.append(f"{trial.changes[-1]} On the repro: {error}")
+                continue
+            # A repro that folds to a constant leaves nothing to build.
+            want = {"until": self._until, "cached": True, "keep": False, "optional": fault.kind != "timeout"}
+            probe = checks.on_backend(trial, [cut], fault.tries, **want)[0] if trial.graph.nodes else None
+            if probe is None or probe.passed:
+                self._known.append((fault, remedy))
+                self._is_new(remedy)
+                yield stage.after(variant)
+                continue
+            self.tried.append(f"{trial.changes[-1]} On the repro: {problem(probe)}")
+            replaced = not {node.op_type for node in fault.anchors(cut.graph)} & {n.op_type for n in trial.graph.nodes}
+            if probe.failure is not None and (replaced or not fault.failure.same(probe.failure)):
+                hopeful.append(variant)
+        places = {node.position[0] for nodes in (cut.graph.nodes, *fault.other_places) for node in nodes}
+        for variant in hopeful if depth < _MOST_DEPTH else ():
+            first = {node.position[0] for node in cut.graph.nodes}
+            yield from self._followed_up(stage, stage.after(variant), first, places, cut.dynamic, depth + 1)
+
+    def _followed_up(
+        self, before: Stage, stage: Stage, first: set[int], places: set[int], dynamic: bool, depth: int
+    ) -> Iterator[Stage]:
+        """Repair what is still wrong with the nodes at the `first` positions, in all the `places` like it."""
+        bench, graph = stage.bench, stage.variant.graph
+        cut = bench.cutter(stage.recording).cut([n for n in graph.nodes if n.position[0] in first], dynamic=dynamic)
+        probe = bench.check(cut, until=self._until)
+        if probe.passed:
+            yield stage
+        inner = None if probe.failure is None or bench.subject.builds > self._last_build else _first_fault(bench, probe)
+        if inner is None or inner.cause is None or inner.blame != "backend" or depth > _MOST_DEPTH:
+            return
+        anchors = inner.anchors(graph)
+        if all(node in before.variant.graph.index for node in anchors):
+            return
+        self.tried.append(f"After that, {inner.cause!r} fails ({inner.kind}).")
+        operators = {node.op_type for node in anchors}
+        alike = [node for node in graph.nodes if node.position[0] in places and node.op_type in operators]
+        inner = inner.also_at([node.ref() for node in alike], [[node] for node in alike])
+        remedies = rewrites_for(inner, graph, _is_bug(inner, stage))
+        for cured in self._working(remedies, inner, stage, False, depth):
+            yield from self._followed_up(before, cured, first, places, dynamic, depth + 1)
+
+    def _at_fixed_sizes(self, fault: Fault, stage: Stage, whole: bool) -> Iterator[Stage]:
+        """A rewrite that holds for some shapes only has to refuse the others, so as few sizes as it needs are fixed."""
+        graph, values = stage.variant.graph, steady_sizes(stage.variant.graph, self._cases)
+
+        def fixing(sizes: Iterable[str]) -> Stage:
+            return stage.after(dataclasses.replace(stage.variant, graph=pinned(graph, values, [*sizes])))
+
+        def nodes_after(remedy: Remedy, at: Stage) -> list[str] | None:
+            variant = remedy.apply(at.variant, at.tensors)
+            return [node.op_type for node in variant.graph.nodes] if variant else None
+
+        static = fixing(values) if values else None
+        for remedy in rewrites_for(fault, graph, _is_bug(fault, stage)) if static else ():
+            assert static is not None
+            if (special := nodes_after(remedy, static)) in (None, nodes_after(remedy, stage)):
+                continue
+            needed = list(values)
+            for size in values:
+                fewer = [other for other in needed if other != size]
+                needed = fewer if fewer and nodes_after(remedy, fixing(fewer)) == special else needed
+            fixed = fixing(needed)
+            sizes = (
+                f"{counted(len(needed), 'size')} of the inputs, {listing(f'{name}={values[name]}' for name in needed)}"
+            )
+            change = f"Fixed {sizes}, since the repair holds only for the shapes of your samples. Others are refused."
+            fixed = dataclasses.replace(
+                fixed, variant=dataclasses.replace(fixed.variant, changes=(*fixed.variant.changes, change))
+            )
+            cut = fixed.bench.cutter(fixed.recording).cut(
+                [node for node in fault.cut.graph.nodes if node in graph.index]
+            )
+            yield from self._working([remedy], fault.but(cut=cut) if cut.graph.nodes else fault, fixed, whole)
+
+    def _by_bisection(self, fault: Fault, stage: Stage) -> Iterator[Stage]:
+        """Marking hid a fault that nothing in its repro cures. So search the whole model for where to stop fusions."""
+        graph, subject = stage.variant.graph, stage.bench.subject
+        group = graph.ordered(
+            {n for nodes in (fault.cut.graph.nodes, *fault.other_places) for n in nodes} & {*graph.nodes}
+        )
+        cures: list[Variant] = []
+        for stopper in (*BARRIERS, add_outputs):
+            budget = subject.builds + _MOST_BISECTING_BUILDS
+
+            def works(nodes: list[Node]) -> list[Node] | None:
+                variant = Remedy.at(stopper, nodes).apply(stage.variant, stage.tensors)  # noqa: B023
+                if variant and subject.builds < budget and self._is_past(variant, fault, stage, noted=not cures):  # noqa: B023
+                    cures.append(variant)
+                    return nodes
+                return None
+
+            for nodes in (group, graph.neighbours(group), graph.nodes):
+                inner = [node for node in compute_nodes(nodes) if not set(node.outputs) <= set(graph.output_names)]
+                if works(inner):
+                    delta_debug(inner, works)
+                    yield stage.after(cures[-1])
+                    return
+
+    def _is_past(self, variant: Variant, fault: Fault, stage: Stage, noted: bool = True) -> bool:
+        stage.bench.progress("Trying a remedy on the whole model")
+        try:
+            self.checks.on_reference(variant.graph)
+            past, probe = self._gets_past(variant, fault)
+            reason = "" if past else problem(probe)
+        except NotEqual as error:
+            reason = str(error)
+        if reason and noted:
+            self.tried.append(f"{_news(stage.variant, variant)} On the whole model: {reason}")
+        return not reason
+
+    def _is_new(self, remedy: Remedy) -> bool:
+        """A remedy gets one turn at the same nodes. If their fault comes back, it is the next one's turn."""
+        key = remedy.rewrite.description, remedy.nodes
+        new = key not in self._spent
+        self._spent.add(key)
+        return new
+
+
+def _is_bug(fault: Fault, stage: Stage) -> bool:
+    return advise(fault, stage.bench.runtime.title).category in ("bug", "precision", None)
+
+
+def _news(before: Variant, after: Variant) -> str:
+    return " ".join(change for change in after.changes if change not in before.changes)
+
+
+def _first_fault(bench: Bench, probe: Probe) -> Fault | None:
+    """What is wrong with a few nodes. As in the model, a node that is wrong by itself comes before its symptoms."""
+    assert probe.failure is not None
+    cutter = bench.cutter(bench.record(probe.case))
+    seeds = [[probe.failure.rejected]] if probe.failure.rejected else []
+    if probe.result.status == "ran" or (bench.runtime.can_run and not seeds):
+        screen = Screen(bench, cutter, set())
+        screen.run(products=True)
+        if screen.wrong:
+            return screen.wrong[0]
+        seeds = [
+            [node]
+            for node, failure in screen.broken.items()
+            if failure.same(probe.failure) and node in cutter.graph.index
+        ]
+    return next(iter(Locator(bench).locate(cutter, probe, seeds)[0]), None)
