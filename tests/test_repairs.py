@@ -62,7 +62,8 @@ def test_an_if_that_takes_both_branches_says_where_it_differs(repair):
     assert finding.category == "export"
     assert "Squeeze" in {node.op_type for node in repro_nodes(report.directory / finding.repro)}
     assert report.workaround.changes == [
-        "Replaced 'maybe_squeeze' with its else branch, whatever the shapes. "
+        "The model's outputs change: 'Sigmoid_19_out' now keeps an axis of size 1 that the original drops, since an "
+        "engine's output has one rank. Replaced 'maybe_squeeze' with the branch that does not squeeze. "
         "It also replaces or removes 'Shape_9', 'Gather_10', 'Equal_12'.",
         "For 'image' of 1x3x16x16, the output 'Sigmoid_19_out' now has the shape 1x1x16x16 instead of 1x16x16. "
         "Its values are the same.",
@@ -123,11 +124,12 @@ def test_an_antialiased_resize_is_repaired_for_every_size(repair):
 
 
 def test_a_rewrite_that_needs_a_size_fixes_that_one_alone(repair):
-    model, feeds = parse("g (float[B, T, 1] x) => (float[B, T, 2] y) { y = DFT(x) }"), {"x": normal(1, 10, 1)}
+    model = parse("g (float[1, T, 1] x, float[N] a) => (float[1, T, 2] y, float[N] b) { y = DFT(x)  b = Neg(a) }")
+    feeds = {"x": normal(1, 10, 1), "a": normal(3)}
     report = repair(model, feeds)
     assert "holds only for the shapes of your samples" in report.workaround.changes[0]
-    (info,) = onnx.load(report.directory / "workaround.onnx").graph.input
-    assert [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim] == ["B", 10, 1]
+    inputs = onnx.load(report.directory / "workaround.onnx").graph.input
+    assert [dim.dim_param or dim.dim_value for i in inputs for dim in i.type.tensor_type.shape.dim] == [1, 10, 1, "N"]
     assert repair(model, feeds, min_shapes="x:1x4x1").workaround.model is None
 
 

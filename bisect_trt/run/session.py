@@ -51,7 +51,7 @@ from .task import Task
 _SEARCH_SHARE = 0.85
 _MOST_STOPS = 3
 
-Study = Callable[["Session", Bench, Dataset], Events | None]
+Study = Callable[["Session", Bench, Dataset], Events]
 
 
 class Session:
@@ -59,7 +59,6 @@ class Session:
         self.options, self.clock = task.options, task.clock
         self.report = Report("inconclusive", "", task.directory, model=task.model.name)
         self.interrupted = False
-        self._legacy = False
         self._task = task
         self._progress = progress
         self._probers: list[Prober] = []
@@ -92,9 +91,7 @@ class Session:
             self.progress("Recording the reference")
             judge = Judge(Reference(options.reference, self.clock), precision_of(config, prober.kind), tolerance)
             truth, scratch = ReferenceSide(judge.rounding), self._task.scratch
-            found = study(self, Bench(truth, prober, judge, config, scratch, budget, self.progress), cases)
-            self._legacy = found is None
-            yield from found or ()
+            yield from study(self, Bench(truth, prober, judge, config, scratch, budget, self.progress), cases)
 
         return self.follow(events())
 
@@ -123,9 +120,7 @@ class Session:
                 error.report = self._save()
                 raise
         goal = "the whole model was checked" if report.rows else "anything could be compared"
-        if stopped or not self._legacy:
-            ledger.close(self.stopped(stopped, goal) if stopped else None)
-        report.complete = stopped is None
+        ledger.close(self.stopped(stopped, goal) if stopped else None)
         return self._save()
 
     @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator
 
@@ -64,7 +63,9 @@ def range_fault(
         for case in _variants(bench, cut, latent):
             probe = bench.check(case)
             if bench.is_wrong(probe) and (
-                _is_lost(probe) if whole_way else nodes is path or not _wrong_without_cause(bench, cutter, nodes)
+                _is_as_predicted(probe, hypothesis)
+                if whole_way
+                else nodes is path or not _wrong_without_cause(bench, cutter, nodes)
             ):
                 fault = Fault(probe, cut, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
                 # Like nodes that lose a few tiny values are everywhere, and most of them are harmless.
@@ -73,19 +74,16 @@ def range_fault(
     return None
 
 
-def _is_lost(probe: Probe) -> bool:
-    """Whether a cut is wrong in the way that lost range would make it, and not for another node's fault."""
+def _is_as_predicted(probe: Probe, hypothesis: Hypothesis) -> bool:
+    """Whether a cut is wrong in the way that this loss of range would make it, and not in some other way."""
     assert probe.comparison is not None
     expected, precision = probe.comparison.expected, probe.comparison.judge.precision
-    for saturate in (False, True):
-        with contextlib.suppress(CannotRun):
-            narrowed = probe.comparison.rerun(Narrowing(precision, saturate=saturate))
-            if (
-                distance({name: narrowed[name] for name in expected}, probe.actual)
-                < distance(expected, probe.actual) / 2
-            ):
-                return True
-    return False
+    saturate = isinstance(hypothesis.hook, Narrowing) and hypothesis.hook.saturate
+    try:
+        narrowed = probe.comparison.rerun(Narrowing(precision, saturate=saturate))
+    except CannotRun:
+        return False
+    return distance({name: narrowed[name] for name in expected}, probe.actual) < distance(expected, probe.actual) / 2
 
 
 def _wrong_without_cause(bench: Bench, cutter: Cutter, nodes: list[Node]) -> bool:
