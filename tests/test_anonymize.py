@@ -127,3 +127,16 @@ def test_the_report_has_only_the_log_that_concerns_the_fault(kind, shown):
     finding = Finding(kind, None, None, "", "", True, message="told")
     assert markdown._log_excerpt(finding, "[V] a\n[E] told\n[E] other\n[V] b").splitlines()[3:-1] == shown
     assert markdown._log_excerpt(dataclasses.replace(finding, kind="zero"), "[V] a") == ""
+
+
+def test_a_group_with_no_cause_gets_no_zip(run, monkeypatch):
+    start = bundle.Bundle.__init__
+
+    def unnarrowed(self, folder, evidence, *others):
+        evidence.fault = dataclasses.replace(evidence.fault, cause=None)
+        start(self, folder, evidence, *others)
+
+    monkeypatch.setattr(bundle.Bundle, "__init__", unnarrowed)
+    report = run(parse(SECRET), None, [WRONG])
+    assert (report.findings[0].zip, list(report.directory.glob("*.zip"))) == (None, [])
+    assert (report.directory / report.findings[0].repro).is_file()

@@ -80,3 +80,16 @@ def test_only_a_graph_with_quantisers_is_built_with_int8():
     assert fit_config(int8, plain, True, calibrates=True)[0].int8
     with pytest.raises(InputError, match="precision MODEL --int8"):
         fit_config(int8, plain, True)
+
+
+@pytest.mark.parametrize("given", [{}, {"k": np.int64(5)}], ids=["default", "fed"])
+def test_a_workaround_keeps_the_metadata_and_the_default(run, given):
+    model = parse("g (int64[4, 8] x, int64 k) => (int64[4, 8] y) { y = Mod(x, k) }", k=np.int64(7))
+    onnx.helper.set_model_props(model, {"stride": "32"})
+    x = np.arange(32).reshape(4, 8)
+    report = run(model, {"x": x, **given}, [{"effect": "zero", "ops": ["Mod"]}], workaround=True)
+    assert (report.findings[0].verified, report.workaround.verified) == (True, True)
+    session = onnxruntime.InferenceSession(report.directory / report.workaround.model)
+    assert session.get_modelmeta().custom_metadata_map == {"stride": "32"}
+    assert (session.run(None, {"x": x})[0] == x % 7).all()
+    assert (session.run(None, {"x": x, "k": np.array(3)})[0] == x % 3).all()
