@@ -32,6 +32,11 @@ LOOP = "y = Loop(trips, , x) <body = b (int64 i, bool c, float[2, 6, 8] a) => (b
             (4, None, None, 8),
         ),
         ("y = NonZero(x)", (3, None)),
+        (
+            "y = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1],"
+            " body = b (float[2, 8] row) => (float[2, 8] out) { out = Neg(row) }>(x)",
+            (None, 8, None),
+        ),
         (LOOP % "d = Identity(c)  e = Neg(a)", (None, None, 8)),
         (LOOP % "d = Identity(c)  e = Concat<axis = 2>(a, a)", (None, None, None)),
     ],

@@ -14,8 +14,12 @@ from .graph import Graph, Node, subgraphs
 from .rename import Names, rename_in_node
 
 
-def expand_call(call: Node, function: onnx.FunctionProto, header: onnx.ModelProto) -> Graph:
-    """The function's body as a graph that reads and writes the call's own tensors. Inner nodes keep their names."""
+def expand_call(call: Node, function: onnx.FunctionProto, header: onnx.ModelProto, taken: Iterable[str] = ()) -> Graph:
+    """The function's body as a graph that reads and writes the call's own tensors. Inner nodes keep their names.
+
+    Inner tensors are named after the call's first output, and differ from the names that are `taken`.
+    """
+    fresh = functools.cache(Names(taken).fresh)
     bound = dict.fromkeys(function.input, "") | dict(zip(function.input, call.slots, strict=False))
     results = {inner: outer for inner, outer in zip(function.output, call.proto.output, strict=False) if outer}
     passed = {inner: outer for inner, outer in results.items() if inner in bound}
@@ -23,7 +27,7 @@ def expand_call(call: Node, function: onnx.FunctionProto, header: onnx.ModelProt
     attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.proto.attribute)}
     body = onnx.GraphProto(node=function.node)
     for proto in body.node:
-        rename_in_node(proto, lambda name: names.get(name, f"{call.outputs[0]}/{name}"))
+        rename_in_node(proto, lambda name: names[name] if name in names else fresh(f"{call.outputs[0]}/{name}"))
         _bind_attributes(proto, attributes)
     body.node.extend(helper.make_node("Identity", [bound[inner]], [outer]) for inner, outer in passed.items())
     body.output.extend(onnx.ValueInfoProto(name=name) for name in call.outputs)
@@ -35,7 +39,11 @@ def inline_calls(graph: Graph, nodes: Iterable[Node]) -> Graph | None:
 
     An inner node keeps the name that the user knows, unless that is taken.
     """
-    calls = {node: expand_call(node, found, graph.header) for node in nodes if (found := graph.function(node.proto))}
+    calls = {
+        node: expand_call(node, found, graph.header, graph.producer)
+        for node in nodes
+        if (found := graph.function(node.proto))
+    }
     if not calls:
         return None
     taken, inner = Names(node.name for node in graph.nodes), {}
@@ -49,9 +57,9 @@ def inline_calls(graph: Graph, nodes: Iterable[Node]) -> Graph | None:
     )
 
 
-def inlined(call: Node, function: onnx.FunctionProto, header: onnx.ModelProto) -> Graph:
-    """The expansion, fit to stand beside other nodes: the name of each node starts with the call's."""
-    body = expand_call(call, function, header)
+def inlined(call: Node, function: onnx.FunctionProto, graph: Graph) -> Graph:
+    """The expansion, with the call's name at the start of each node's, so that two expansions can stand side by side."""
+    body = expand_call(call, function, graph.header, graph.producer.keys() | graph.weights.keys())
     return dataclasses.replace(body, nodes=[_named(node, f"{call.name}/{node.name}") for node in body.nodes])
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -84,6 +85,8 @@ class InferredTensors:
         given = {name: Fact.of(array) for name, array in body.weights.items()}
         for spec in map(TensorSpec.of, body.inputs):
             given[spec.name] = Fact(spec.dtype, spec.shape and tuple(sizes.symbol() for _ in spec.shape))
+        if _is_scan(container, body):
+            given.update(_scanned(body, container, outer))
         carried = _carried(body, container)
         for first, name, _ in carried:
             dtype, shape, *_ = _fact(outer, first)
@@ -143,8 +146,8 @@ class InferredTensors:
         if (function := self.graph.function(node.proto)) is not None:
             inner = self.of_body(expand_call(node, function, self.graph.header), node, self)
             return [inner.fact(name) for name in node.outputs]
-        if node.op_type == "If" and not node.domain:
-            return self._branches(node)
+        if (node.op_type in ("If", "Loop") and not node.domain) or _is_scan(node, self.graph):
+            return self._branches(node) if node.op_type == "If" else self._trips(node)
         specs = self._by_onnx(node)
         first = self.fact(node.slots[0]).shape if node.slots and node.slots[0] else None
         more = None if node.domain else sizes.output_shape(node, first, self._listed)
@@ -156,16 +159,22 @@ class InferredTensors:
             known = more if shape is None else shape
             dtype = specs[name].dtype if name in specs else None
             facts.append(Fact(dtype, None if known is None else tuple(map(named, known))))
-        if node.op_type == "Loop" and not node.domain:
-            state = self._last_state(node)
-            return [state.get(name, fact) for name, fact in zip(node.outputs, facts, strict=True)]
         return facts
 
-    def _last_state(self, loop: Node) -> dict[str, Fact]:
-        body = Graph.of(loop.bodies["body"], self.graph.header, parent=loop)
-        inner = self.of_body(body, loop, self)
-        pairs = zip(loop.proto.output, _carried(body, loop), strict=False)
-        return {output: inner.fact(name) for output, (_, name, _) in pairs}
+    def _trips(self, node: Node) -> list[Fact]:
+        """Of a Loop or a Scan: the last state, and then what it stacks."""
+        body = Graph.of(node.bodies["body"], self.graph.header, parent=node)
+        inner = self.of_body(body, node, self)
+        facts = [inner.fact(name) for _, name, _ in _carried(body, node)]
+        stacked = body.outputs[len(facts) + (node.op_type == "Loop") :]
+        for info, axis in zip(stacked, node.attribute("scan_output_axes", itertools.repeat(0)), strict=False):
+            dtype, shape, *_ = inner.fact(info.name)
+            if shape is not None:
+                # A size that varies may be that of one trip only.
+                rest, axis = [named(size) for size in _numbers(shape) or ()], axis % (len(shape) + 1)
+                shape = (*rest[:axis], sizes.symbol(), *rest[axis:])
+            facts.append(Fact(dtype, shape))
+        return [fact for fact, name in zip(facts, node.proto.output, strict=False) if name]
 
     def _branches(self, node: Node) -> list[Fact]:
         condition = self.constant(node.slots[0])
@@ -181,16 +190,12 @@ class InferredTensors:
         ]
 
     def _by_onnx(self, node: Node) -> dict[str, TensorSpec]:
-        types, data, inferred = {}, {}, {}
-        for name in node.inputs:
-            fact = self.fact(name)
-            typed = fact.dtype is not None
-            types[name] = (
-                helper.make_tensor_type_proto(element_type(fact.dtype), fact.shape) if typed else onnx.TypeProto()
-            )
-            if fact.value and fact.small:
-                data[name] = numpy_helper.from_array(fact.value())
-        if (schema := self.graph.schema(node)) is not None:
+        facts, inferred = {name: self.fact(name) for name in node.inputs}, {}
+        # ONNX's inference can crash on a body, or on an input with no type.
+        typed = not node.bodies and all(fact.dtype is not None for fact in facts.values())
+        if typed and (schema := self.graph.schema(node)) is not None:
+            types = {name: helper.make_tensor_type_proto(element_type(f.dtype), f.shape) for name, f in facts.items()}
+            data = {name: numpy_helper.from_array(f.value()) for name, f in facts.items() if f.value and f.small}
             with contextlib.suppress(*INVALID_MODEL):
                 inferred = onnx.shape_inference.infer_node_outputs(
                     schema, node.proto, types, data, opset_imports=list(self.graph.header.opset_import)
@@ -267,9 +272,26 @@ def _common(first: Shape | None, second: Shape | None) -> Shape | None:
     return tuple(one if one == other else sizes.symbol() for one, other in zip(first, second, strict=True))
 
 
+def _is_scan(node: Node, graph: Graph) -> bool:
+    """Opset 8 has another operator of that name."""
+    return node.op_type == "Scan" and not node.domain and graph.opsets[""] > 8
+
+
 def _carried(body: Graph, container: Node) -> list[tuple[str, str, str]]:
-    """For each value that a Loop carries: its names before the Loop, and at the start and the end of a trip."""
-    if container.op_type != "Loop":
-        return []
-    names = [info.name for info in body.inputs[2:]], [info.name for info in body.outputs[1:]]
-    return list(zip(container.slots[2:], *names, strict=False))
+    """For each value that a Loop or a Scan carries: its names before it, and at the start and the end of a trip."""
+    inputs, outputs = [info.name for info in body.inputs], [info.name for info in body.outputs]
+    if _is_scan(container, body):
+        return list(zip(container.slots[: -container.attribute("num_scan_inputs")], inputs, outputs, strict=False))
+    return list(zip(container.slots[2:], inputs[2:], outputs[1:], strict=False)) if container.op_type == "Loop" else []
+
+
+def _scanned(body: Graph, scan: Node, outer: Tensors) -> dict[str, Fact]:
+    """The slices that a Scan gives its body."""
+    count, facts = scan.attribute("num_scan_inputs"), {}
+    axes = scan.attribute("scan_input_axes", [0] * count)
+    for name, info, axis in zip(scan.slots[-count:], body.inputs[-count:], axes, strict=True):
+        dtype, shape, *_ = _fact(outer, name)
+        facts[info.name] = Fact(
+            dtype, shape and tuple(size for at, size in enumerate(shape) if at != axis % len(shape))
+        )
+    return facts

@@ -24,6 +24,8 @@ from .take_branch import take_constant_branch
 
 # Parsers have long known the operators from before this opset, so those are expanded only when blamed themselves.
 _RECENT_OPSET = 12
+# One quantises by a scale that it computes and the other loops to an unknown length, which TensorRT refuses too.
+_USELESS_BODIES = ("DynamicQuantizeLinear", "Range")
 
 
 class _NoForm(Exception):
@@ -43,20 +45,21 @@ def older_opset(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | No
 
 
 def _expanded(before: Graph, after: Graph) -> str:
-    converted = f", and converted the model to opset {SAFE_OPSET}" if before.opsets[""] != after.opsets[""] else ""
+    converted = (
+        f", and converted the model to opset {SAFE_OPSET}" if before.opsets.get("", 0) > after.opsets[""] else ""
+    )
     return f"Expanded {{}} into the operators that define it{converted}."
 
 
 @rewrite(_expanded)
 def expand_bodies(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     def expands(node: Node) -> bool:
-        return node in graph.index or _is_recent(node)
+        return (node in graph.index or _is_recent(node)) and _has_body(node, graph)
 
     nodes = [
         node
         for node in nodes
-        if node.op_type not in OLDER_FORMS
-        and any(expands(item) and _has_body(item, graph) for item in (node, *map(Node, graph.reached([node.proto]))))
+        if node.op_type not in OLDER_FORMS and any(map(expands, (node, *map(Node, graph.reached([node.proto])))))
     ]
     opset = graph.opsets.get("", SAFE_OPSET)
     result = _respelt(graph, nodes, tensors, opset, expands)
@@ -74,8 +77,7 @@ def _lowered(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
 
 def _has_body(node: Node, graph: Graph) -> bool:
     schema = graph.schema(node)
-    # That body quantises by a scale that it computes, which no parser takes.
-    if schema is None or node.op_type == "DynamicQuantizeLinear":
+    if schema is None or node.op_type in _USELESS_BODIES:
         return False
     return node.op_type in DEFINITIONS or schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
@@ -113,7 +115,7 @@ class _Speller:
         if (function := self.source.function(node.proto)) is not None:
             return self._called(node, function)
         if node.domain:
-            return [node]
+            return (self.expands(node) and self._expansion(node)) or [node]
         if node.bodies:
             node = in_bodies(node, self.source, self.tensors, self._in_body) or node
         elif (new := self._written(node, self._form(node))) is not None:
@@ -139,17 +141,21 @@ class _Speller:
 
     def _called(self, node: Node, function: onnx.FunctionProto) -> list[Node]:
         """A local function is inlined if anything in it changes, as the opset that it imports may."""
-        body = inlined(node, function, self.source.header)
+        body = inlined(node, function, self.source)
         new = self._in_body(body, InferredTensors.of_body(body, node, self.tensors))
-        return [node] if new is None and self.source.opsets[""] == self.opset else self._adopted(new or body)
+        return (
+            [node]
+            if new is None and self.source.opsets.get("", self.opset) == self.opset
+            else self._adopted(new or body)
+        )
 
     def _expansion(self, node: Node) -> list[Node] | None:
-        if (new := self._written(node, DEFINITIONS.get(node.op_type))) is not None:
+        if (new := self._written(node, None if node.domain else DEFINITIONS.get(node.op_type))) is not None:
             return new
         if (function := function_body(node, self.source, self.tensors)) is None:
             return None
-        opset = next(item.version for item in function.opset_import if not item.domain)
-        body = with_opset(inlined(node, function, self.source.header), opset)
+        opset = next((item.version for item in function.opset_import if not item.domain), self.opset)
+        body = with_opset(inlined(node, function, self.source), opset)
         tensors = InferredTensors.of_body(body, node, self.tensors)
         while (taken := take_constant_branch.apply(body, body.nodes, tensors)) is not None:
             body, tensors = taken, InferredTensors.of_body(taken, node, self.tensors)

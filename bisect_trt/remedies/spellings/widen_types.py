@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 from ...core.text import listing
 from ...model.graph import Graph, Node
 from ...model.operators import MOVES, RANKS
-from ...model.rename import rename_in_node
+from ...model.rename import Names, rename_in_node
 from ...model.save import is_consistent
 from ...model.spec import TensorSpec
 from ...model.values import FLOAT32, HALF_TYPES, element_type
@@ -75,6 +75,7 @@ def widen_operands(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph |
     plain = [
         node for node in nodes if not (node.domain or node.bodies or "Cast" in node.op_type) and graph.schema(node)
     ]
+    plain = [node for node in plain if not _needs_own_type(node.proto)]
     return _if_typed(Builder(graph, tensors).replace(plain, _in_wider_type), graph)
 
 
@@ -152,7 +153,8 @@ class _Carrier:
             return dataclasses.replace(result, inputs=inputs, outputs=outputs)
         fed = [info.name for info in inputs if info.name in names]
         given = [name for name in graph.output_names if name in names and name in graph.producer]
-        ends = {name: f"{name}/wide" for name in (*fed, *given)}
+        taken = Names({*result.producer, *result.weights, *fed})
+        ends = {name: taken.fresh(f"{name}/wide") for name in (*fed, *given)}
         rename = partial(rename_in_node, rename=lambda name: ends.get(name, name))
         nodes = [n if ends.keys().isdisjoint((*n.inputs, *n.outputs)) else n.edited(rename) for n in result.nodes]
         first = [new for name in fed for new in _casts(name, ends[name], outer, self.wide, graph.consumers[name][0])]
