@@ -58,7 +58,7 @@ def inline_calls(graph: Graph, nodes: Iterable[Node]) -> Graph | None:
 
 
 def inlined(call: Node, function: onnx.FunctionProto, graph: Graph) -> Graph:
-    """The expansion, with the call's name at the start of each node's, so that two expansions can stand side by side."""
+    """The expansion, with the call's name at the start of each node's, so that two can stand side by side."""
     body = expand_call(call, function, graph.header, graph.producer.keys() | graph.weights.keys())
     return dataclasses.replace(body, nodes=[_named(node, f"{call.name}/{node.name}") for node in body.nodes])
 
