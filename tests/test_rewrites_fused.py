@@ -321,6 +321,20 @@ def test_integer_products(unfused, random, op_type):
     unfused(op_type, slots, [{"x": x}], weights, builds=False)
 
 
+def test_both_branches_of_a_merged_decoder(equal, random):
+    layer = """{0} () => (float[B, S, 16] {0}_y) {{
+        {0}_q = com.microsoft.MatMulNBits<K = 16, N = 16, bits = 4, block_size = 16>(x, w, scales)
+        {0}_a = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = {1}>({0}_q, {0}_q, {0}_q)
+        {0}_n = com.microsoft.SkipLayerNormalization({0}_a, x, gamma)  {0}_r = Relu({0}_n)
+        {0}_y = SimplifiedLayerNormalization({0}_r, gamma) }}"""
+    text = f"""g (float[B, S, 16] x, bool cached) => (float[B, S, 16] y) {{
+        y = If<then_branch = {layer.format("one", 0)}, else_branch = {layer.format("two", 1)}>(cached) }}"""
+    weights = {"w": octets(random, 16, 1, 8), "scales": random.floats(16, 1) / 16, "gamma": random.floats(16)}
+    samples = [{"x": random.floats(2, new, 16), "cached": np.array(new == 3)} for new in (3, 5)]
+    new = equal(unfuse, parse(text, domains=["com.microsoft"], **weights), *samples, atol=1e-4)
+    assert [item.domain for item in new.opset_import] == [""]
+
+
 def test_a_form_that_is_not_known_is_left_alone(tensors_of, random):
     feeds = {"x": random.floats(2, 3)}
     tensors = tensors_of(model := fused("Gelu", "x", [feeds], {}), feeds)

@@ -5,7 +5,7 @@ import numpy as np
 from ..builder import Builder
 from .attention import scaled_product
 from .rotary import rotate
-from .steps import Optional, Tensor, count_to, join_heads, lowest, sizes, split_heads
+from .steps import Optional, Tensor, count_to, join_heads, lowest, size, split_heads
 
 
 def group_query_attention(
@@ -36,7 +36,7 @@ def group_query_attention(
 ) -> list[Tensor]:
     """`last_keys` is the place of each row's last token. Only a prompt, which is all there is so far, is padded."""
     counts = [num_heads, kv_num_heads, kv_num_heads]
-    head_size = sizes(b, query)[2] // (num_heads if key else sum(counts))
+    head_size = size(b, query, 2) // (num_heads if key else sum(counts))
     if key:
         q, k, v = (split_heads(b, x, n, n * head_size) for x, n in zip((query, key, value), counts, strict=True))
     else:
@@ -53,7 +53,7 @@ def group_query_attention(
             positions = b.Where(is_prompt, b.Add(b.Slice(position_ids, [0, 0], [1, 1]), places), position_ids)
         q, k = (rotate(b, x, head_size, positions, cos, sin, rotary_interleaved) for x in (q, k))
     if past_key:
-        k, v = _cached(b, [past_key, past_value], [k, v], starts, total)
+        k, v = _cached(b, [past_key, past_value], [k, v], starts, total, kv_num_heads, head_size)
 
     owners = np.arange(num_heads) * kv_num_heads // num_heads
     shared = [x if num_heads == kv_num_heads else b.Gather(x, owners, axis=1) for x in (k, v)]
@@ -70,7 +70,9 @@ def group_query_attention(
     return [join_heads(b, b.MatMul(weights, shared[1]), num_heads * head_size), k, v]
 
 
-def _cached(b: Builder, pasts: list[Tensor], news: list[Tensor], starts: Tensor, total: Tensor) -> list[Tensor]:
+def _cached(
+    b: Builder, pasts: list[Tensor], news: list[Tensor], starts: Tensor, total: Tensor, heads: int, head_size: int
+) -> list[Tensor]:
     """Each row's past up to its start, then the new tokens, then zeros. A buffer with room keeps its length."""
     held, new = b.size(pasts[0], 2), b.size(news[0], 2)
     longer = b.cast(b.Greater(held, total), np.int64)
@@ -78,10 +80,9 @@ def _cached(b: Builder, pasts: list[Tensor], news: list[Tensor], starts: Tensor,
     offsets = b.Unsqueeze(b.Sub(slots, starts), axes=[1, 3])
     used = b.Less(offsets, new)
     sources = b.Where(b.Less(offsets, 0), b.Unsqueeze(slots, axes=[1]), b.Where(used, b.Add(held, offsets), 0))
-    results = []
+    sources, results = b.Expand(sources, [1, heads, 1, head_size]), []
     for past, item in zip(pasts, news, strict=True):
-        _, heads, _, head_size = sizes(b, past)
-        picked = b.GatherElements(b.Concat(past, item, axis=2), b.Expand(sources, [1, heads, 1, head_size]), axis=2)
+        picked = b.GatherElements(b.Concat(past, item, axis=2), sources, axis=2)
         results.append(b.Where(used, picked, 0))
     return results
 

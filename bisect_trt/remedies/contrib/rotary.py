@@ -1,7 +1,7 @@
 """Rotary position embeddings, from tables of cosines and sines."""
 
 from ..builder import Builder
-from .steps import Tensor, count_to, join_heads, sizes, split_heads
+from .steps import Tensor, count_to, join_heads, size, split_heads
 
 
 def rotary_embedding(
@@ -17,7 +17,7 @@ def rotary_embedding(
     scale: float = 1.0,
 ) -> Tensor | None:
     """`position_ids` has each token's position, or only the first one's."""
-    width, turned = sizes(b, x)[-1], 2 * sizes(b, cos)[1]
+    width, turned = size(b, x, -1), 2 * size(b, cos, 1)
     if rotary_embedding_dim not in (0, turned) or scale != 1:
         return None
     if len(position_ids.shape) < 2:
@@ -33,7 +33,7 @@ def rotate(
     b: Builder, x: Tensor, head_size: int, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int
 ) -> Tensor:
     """`x` is (batch, heads, sequence, head size). Channels past those that the tables cover stay as they are."""
-    half = sizes(b, cos)[1]
+    half = size(b, cos, 1)
     cos, sin = (b.Unsqueeze(b.Gather(table, positions), axes=[1]) for table in (cos, sin))
     bounds = [(0, 2 * half, 2), (1, 2 * half, 2)] if interleaved else [(0, half, 1), (half, 2 * half, 1)]
     real, imaginary = (b.Slice(x, [start], [end], [3], [step]) for start, end, step in bounds)

@@ -12,9 +12,16 @@ Tensor: TypeAlias = gs.Variable
 Optional = Any
 
 
-def sizes(b: Builder, tensor: Tensor) -> tuple[int, ...]:
-    """The sample's shape, for the sizes that weights fix, such as a head's. ONNX cannot infer them past these nodes."""
-    return b.tensors.sample(tensor.name).shape
+class UnknownSize(Exception):
+    """Inference leaves a size open, and the tensor lies in a body, where none is recorded."""
+
+
+def size(b: Builder, tensor: Tensor, axis: int) -> int:
+    """A size that weights fix, such as a head's. ONNX cannot infer past these nodes, so it may be the sample's."""
+    try:
+        return int(tensor.shape[axis] or b.tensors.sample(tensor.name).shape[axis])
+    except KeyError:
+        raise UnknownSize from None
 
 
 def plus(b: Builder, x: Tensor, other: Optional) -> Tensor:

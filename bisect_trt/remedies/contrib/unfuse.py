@@ -8,12 +8,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...model.graph import Graph, Node
+from ...model.graph import Graph, Node, nested_nodes
+from ..bodies import in_bodies, scope_of
 from ..builder import Builder
-from ..rewrite import Tensors, rewrite
+from ..inference import Fact, InferredTensors
+from ..rewrite import Tensors, replaced, rewrite
 from . import activations, attention, grouped_attention, norms, products, rotary
+from .steps import UnknownSize
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Attention": attention.attention,
@@ -48,22 +52,55 @@ def is_fused(node: Node) -> bool:
 
 
 def _describe(before: Graph, after: Graph) -> str:
-    unpacked = any(node.op_type in products.PACKED and node not in after.index for node in before.nodes)
-    cost = " Packed weights are now floats, which takes more memory."
-    return "Wrote {}, from ONNX Runtime's own operators, in standard ones." + cost * unpacked
+    gone = nested_nodes(node.proto for node in before.nodes if node not in after.index)
+    cost = " Packed weights are now floats, which takes more memory." * any(p.op_type in products.PACKED for p in gone)
+    return "Wrote ONNX Runtime's own operators at {} in standard ones." + cost
 
 
 @rewrite(_describe)
 def unfuse(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     b = Builder(graph, tensors)
-    matching = [node for node in nodes if is_fused(node) and node.op_type in _OPERATORS]
-    return b.replace(matching, _written) if b.opset >= 11 else None
+    return replaced(graph, {node: new for node in nodes if (new := _replacement(node, b))}, b.weights)
+
+
+def _replacement(node: Node, b: Builder) -> list[Node] | None:
+    if b.opset < 11 or not _holds_fused(node):
+        return None
+    if node.bodies:
+        changed = in_bodies(node, b.graph, b.tensors, _unfused_body)
+        return [changed] if changed else None
+    return b.replacement(node, _written) if is_fused(node) else None
+
+
+def _holds_fused(node: Node) -> bool:
+    return any(proto.op_type in _OPERATORS for proto in nested_nodes([node.proto]))
+
+
+def _unfused_body(body: Graph, tensors: Tensors) -> Graph | None:
+    """Nothing is recorded in a body, so what each replacement lets ONNX infer is what the next one knows."""
+    facts: dict[str, Fact] = {}
+    weights: dict[str, np.ndarray] = {}
+    replacements, pending = {}, list[Node]()
+    for node in body.nodes:
+        new = None
+        if _holds_fused(node):
+            known = InferredTensors(body, pending, tensors, facts)
+            facts |= {name: known.fact(name) for earlier in pending for name in earlier.outputs}
+            b, pending = Builder(body, known, scope_of(node)), []
+            if new := _replacement(node, b):
+                replacements[node] = new
+                weights |= b.weights
+                facts |= {name: Fact.of(array) for name, array in b.weights.items()}
+        pending += new or [node]
+    return replaced(body, replacements, weights)
 
 
 def _written(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
     write, inputs = _OPERATORS[node.op], b.inputs(node, len(node.inputs))
     while inputs[-1] is None:
         inputs.pop()
+    if any(tensor and (tensor.dtype is None or tensor.shape is None) for tensor in inputs):
+        return None
     signature = inspect.signature(write)
     attrs = {
         key: value for key, value in node.attrs.items() if key in signature.parameters or value not in _SWITCHED_OFF
@@ -72,6 +109,9 @@ def _written(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
         signature.bind(b, *inputs, **attrs)
     except TypeError:
         return None
-    results = write(b, *inputs, **attrs)
+    try:
+        results = write(b, *inputs, **attrs)
+    except UnknownSize:
+        return None
     results = [results] if isinstance(results, gs.Tensor) else results
     return None if results is None or any(old.name for old in node.outputs[len(results) :]) else results
