@@ -191,6 +191,9 @@ class Prober:
             if request.file is not None:
                 self.warnings.update(dict.fromkeys(result.warnings))
             what = f"{len(graph.nodes)} nodes {[node.name for node in graph.nodes[:6]]!a}, {len(graph.outputs)} outputs"
+            built = not (worker.reused or job.parse_only or result.status == "parse_error")
+            if built and len(graph.nodes) >= self._whole_size and request.config.opt_level != 0:
+                what += ", the whole model at full optimisation"
             _log.debug(
                 "%.1f to %.1f s: %s: %s %.400a", started, pool.clock.elapsed, what, result.status, result.message
             )

@@ -6,14 +6,11 @@ import contextlib
 import dataclasses
 import math
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from ..backends import backend_named
-from ..backends.pool import Pool
 from ..compare.judgement import Tolerance
 from ..config.build import FLAGS as BUILD_FLAGS
 from ..config.build import BuildConfig, parsed
@@ -91,6 +88,7 @@ class Session:
             self.progress("Recording the reference")
             judge = Judge(Reference(options.reference, self.clock), precision_of(config, prober.kind), tolerance)
             truth, scratch = ReferenceSide(judge.rounding), self._task.scratch
+            self.report.reference = judge.rounding.label
             yield from study(self, Bench(truth, prober, judge, config, scratch, budget, self.progress), cases)
 
         return self.follow(events())
@@ -131,11 +129,9 @@ class Session:
         self.clock.limit = limit
 
     def start_backend(self, python: str | os.PathLike[str] | None) -> Prober:
-        options, folder = self.options, Path(tempfile.mkdtemp(dir=self._task.scratch))
-        plugins = [str(Path(path).resolve()) for path in options.plugins]
-        pool = Pool(backend_named(options.backend), options, folder, self.clock, str(python or ""), plugins)
-        self._probers.append(Prober(pool, options.timeout))
-        self._probers[-1].saves_timings = saves_timings(options)
+        pool = self._task.pool if python == self.options.python and not self._probers else self._task.start_pool(python)
+        self._probers.append(Prober(pool, self.options.timeout))
+        self._probers[-1].saves_timings = saves_timings(self.options)
         return self._probers[-1]
 
     def progress(self, phase: str) -> None:

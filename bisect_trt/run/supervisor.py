@@ -114,6 +114,9 @@ def serve() -> None:
             replies.flush()
 
     try:
+        with machine_errors(task.directory):
+            if task.good is None and task.pool.can_overlap(0) and not task.options.build_only:
+                task.pool.worker("background")
         from .commands import execute  # Importing onnx takes a moment that the supervising process can do without.
 
         with machine_errors(task.directory):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..backends import backend_named
 from ..core.clock import Clock
-from .options import Command, Options
+from .options import Command, Options, PathLike
 
 if TYPE_CHECKING:
+    from ..backends.pool import Pool
     from ..data import Source
     from ..data.eager import Eager
 
@@ -37,3 +41,15 @@ class Task:
     command: Command = "bisect"
     # What a diff holds the model to: another model, or what a PyTorch module computed from each sample.
     good: Path | Eager | None = None
+
+    @cached_property
+    def pool(self) -> Pool:
+        """The backend's processes. TensorRT takes longer to load than anything else, so they are started first."""
+        return self.start_pool(self.options.python)
+
+    def start_pool(self, python: PathLike | None) -> Pool:
+        from ..backends.pool import Pool
+
+        options, folder = self.options, Path(tempfile.mkdtemp(dir=self.scratch))
+        plugins = [str(Path(path).resolve()) for path in options.plugins]
+        return Pool(backend_named(options.backend), options, folder, self.clock, str(python or ""), plugins)

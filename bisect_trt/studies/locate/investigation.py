@@ -231,7 +231,7 @@ class Investigation:
         failure = probe.failure
         assert failure is not None
         self.screen.run()
-        refusals = list(self.screen.refusals()) if failure.kind == "parse_error" else []
+        refusals = list(self.screen.refusals(failure))
         own = next((fault for fault in refusals if failure.same(fault.failure)), None)
         for fault in (*refusals, *self.screen.wrong):
             self._add(fault.but(message=failure.message) if fault is own else fault)

@@ -91,12 +91,13 @@ class Screen:
             for fault in self._confirmed(sorted(like, key=lambda form: form.nodes[0].position)):
                 self.wrong = merged(self.wrong, fault)
 
-    def refusals(self) -> Iterator[Fault]:
-        """The faults of the nodes that the parser refuses on their own, whatever is around them."""
+    def refusals(self, whole: Failure) -> Iterator[Fault]:
+        """For a model that is refused as it is read, the faults of all nodes that are refused on their own."""
+        reading = "parse_error" if self._bench.runtime.is_tensorrt else "build_error"
         for node, failure in self.broken.items():
-            if failure.kind == "parse_error" and node in self._cutter.graph.index:
+            if whole.kind == failure.kind == reading and node in self._cutter.graph.index:
                 probe = self._bench.check(self._cutter.cut([node]), failure)
-                if probe.failure is not None and probe.failure.kind == "parse_error":
+                if probe.failure is not None and probe.failure.kind == reading:
                     faults, _ = Locator(self._bench).finish(Reducer(self._bench, probe), self._cutter)
                     graph = self._cutter.graph
                     yield from (

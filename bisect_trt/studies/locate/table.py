@@ -27,9 +27,10 @@ def blank_rows(recording: Recording) -> dict[Node, Row]:
 
 
 def unchecked_rows(table: Mapping[Node, Row], graph: Graph) -> dict[Node, Row]:
-    """The table's unchecked rows, by the nodes that give their results in a repaired graph."""
+    """The table's unchecked rows, by their nodes in a repaired graph. An operator that was replaced has none."""
     rows = {row.outputs[0]: row for row in table.values() if row.status == "unchecked"}
-    return {graph.producer[name]: row for name, row in rows.items() if name in graph.producer}
+    nodes = {graph.producer[name]: row for name, row in rows.items() if name in graph.producer}
+    return {node: row for node, row in nodes.items() if node.op_type == row.op_type}
 
 
 def marked(table: Mapping[Node, Row], faults: Sequence[Fault]) -> list[Row]:
