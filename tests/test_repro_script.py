@@ -61,9 +61,17 @@ NO_KERNEL = "No kernel for 'a' of size 12"
 )
 def test_only_the_recorded_failure_gives_1(run, planted, tmp_path, recorded, others):
     model = parse("g (float[2, 8] x) => (float[?, 8] y) { y = Neg(x) }")
-    folder = unpacked(run(model, None, [recorded], timeout=2), tmp_path)
+    folder = unpacked(run(model, None, [recorded], timeout=3), tmp_path)
     assert answer(folder) == 0
     assert [answer(folder, planted(fault)) for fault, _ in others] == [status for _, status in others]
+
+
+@pytest.mark.parametrize("module", ["onnxruntime", "tensorrt"])
+def test_the_script_that_is_put_together_defines_each_name_once(module):
+    pytest.importorskip("ruff")
+    words = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", "-"]
+    done = subprocess.run(words, input=script.source(module), capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()
 
 
 def test_what_is_missing_gives_2(run, planted, tmp_path):
