@@ -26,7 +26,6 @@ class Branch(nn.Module):
 class Net(nn.Module):
     def __init__(self, middle):
         super().__init__()
-        torch.manual_seed(0)
         self.first, self.norm, self.act = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True)
         self.blocks, self.head = nn.ModuleList([nn.Tanh(), middle]), nn.Linear(8, 3)
 
@@ -34,6 +33,11 @@ class Net(nn.Module):
         for block in self.blocks:
             x = block(x)
         return {"logits": self.head(self.act(self.norm(self.first(self.act(x)))))}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(1)
 
 
 def example():

@@ -91,3 +91,10 @@ def test_a_module_that_does_not_fit_the_export_is_refused(saved):
         Call([("a", normal(3)), ("b", normal(5))]).feeds(graph)
     with pytest.raises(InputError, match=r"gives 'y'.* none"):
         Call([("x", X)]).tensors(graph)
+
+
+def test_a_tensor_is_not_taken_for_the_result_of_the_relu_after_it(run):
+    text = "g (float[4, 8] x) => (float[4, 8] y) { h = MatMul(x, w)  a = Relu(h)  y = MatMul(a, v) }"
+    tensors = {"linear": X @ W, "act": np.maximum(X @ W, 0), "y": np.maximum(X @ W, 0) @ W}
+    model = parse(text, w=np.linalg.lstsq(X, tensors["act"] * 0.9, rcond=None)[0], v=W)
+    assert "off 'linear'" in run(model, {"x": X}, expected=tensors).summary

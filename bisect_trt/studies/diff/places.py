@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +35,8 @@ _CANDIDATES = 3
 # How many nodes after a pin are run to prove it, when the good side is a model and when it is a few of its tensors.
 _LOOKAHEAD, _SPARSE_LOOKAHEAD = 32, 256
 _CONVINCING = 4
+# After this many nodes in a row with no match, the rest can wait until the next place has been pinned.
+_PATIENCE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,16 +92,21 @@ def find_places(alignment: Alignment) -> Parting:
     graph = alignment.graph
     alignment.run(graph.nodes)
     pins: list[str] = []
+    stale: set[Node] = set()
     overflows = 0
-    while (wrong := _unsettled(alignment)) and len(pins) - overflows < _MOST_PINS and overflows < _MOST_OVERFLOWS:
-        found = _first_pin(alignment, wrong)
-        if found is None:
+    while len(pins) - overflows < _MOST_PINS and overflows < _MOST_OVERFLOWS:
+        found = _first_pin(alignment, stale)
+        if found is None and not stale:
             break
-        name, match = found
-        pins.append(name)
-        overflows += not np.isfinite(_numbers(_result(alignment, name))).all()
-        alignment.put(name, match)
-        alignment.run(_after(alignment, name))
+        if found is not None:
+            name, match = found
+            pins.append(name)
+            overflows += not np.isfinite(_numbers(_result(alignment, name))).all()
+            alignment.put(name, match)
+            stale.update(_after(alignment, name))
+        _refresh(alignment, stale, _PATIENCE if found and alignment.good.graph.nodes else math.inf)
+    alignment.run(stale)
+    wrong = _unsettled(alignment)
     more = any(name in alignment.ends for name in wrong)
     for name in pins if wrong else pins[:-1]:
         alignment = _without(alignment, name) or alignment
@@ -154,16 +161,30 @@ def _unsettled(alignment: Alignment) -> list[str]:
     return [name for name in names if name not in alignment.matches and alignment.other.outline(name)[1] is not None]
 
 
-def _first_pin(alignment: Alignment, wrong: list[str]) -> tuple[str, Match] | None:
-    graph, firm, trials = alignment.graph, _firm(alignment), 0
-    for node in graph.ancestors(wrong, firm.__contains__):
+def _refresh(alignment: Alignment, stale: set[Node], patience: float) -> None:
+    """Match the nodes that have not run since a pin changed their inputs."""
+    misses = 0
+    for node in alignment.steps(stale):
+        stale.remove(node)
+        if not alignment.other.static.issuperset(node.outputs):
+            misses = 0 if any(name in alignment.matches for name in node.outputs) else misses + 1
+        if misses > patience:
+            return
+
+
+def _first_pin(alignment: Alignment, stale: Container[Node]) -> tuple[str, Match] | None:
+    wrong, trials = _unsettled(alignment), 0
+    firm = _firm(alignment) if wrong else set()
+    for node in alignment.graph.ancestors(wrong, firm.__contains__):
+        if node in stale:
+            return None
         for name in node.outputs if node.op_type != "Constant" else ():
             if name in alignment.ends and name in wrong:
                 return name, Match(name, Layout(alignment.good.outline(name)[1] or ()), pinned=True)
             dtype, shape = alignment.other.outline(name)
             if name in firm or shape is None or is_packed(dtype) or trials > _MOST_TRIALS:
                 continue
-            best, most = None, 0
+            best, most = None, 0.0
             candidates = _counterparts(alignment, node, name)
             for candidate in candidates:
                 trials += 1
@@ -229,7 +250,7 @@ def _is_computed(alignment: Alignment, partner: str) -> bool:
     return good.producer[partner].op_type != "Constant" if partner in good.producer else not good.nodes
 
 
-def _support(alignment: Alignment, name: str, pin: Match) -> int:
+def _support(alignment: Alignment, name: str, pin: Match) -> float:
     """How many results that had no match get one, once the tensor has the good values."""
     trial, pinned = alignment.copy(), alignment.good.lookup(pin.partner).data
     trial.put(name, pin)
@@ -238,8 +259,9 @@ def _support(alignment: Alignment, name: str, pin: Match) -> int:
     for node in trial.steps(nodes):
         for output in (item for item in node.outputs if item in trial.matches and item not in alignment.matches):
             repeats = np.array_equal(trial.expected(output), pinned)
-            if repeats and name in alignment.matches and computes(node):
-                return 0  # That node has the pin's role, and this one is only its input.
+            if repeats and computes(node):
+                # A Relu leaves its own result as it is. The pin is that node's, unless the good side has fused the two.
+                return 0 if name in alignment.matches else 0.5
             support += output in trial.ends or (not repeats and _is_evidence(trial, output, static=True))
         if support >= _CONVINCING:
             break

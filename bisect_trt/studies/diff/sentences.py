@@ -19,6 +19,7 @@ from .stretch import is_quantized
 
 _LONGEST_VALUE = 60
 _ROUNDING = 1e-3
+_PLUMBING = ("Constant", "Identity")
 
 KEEP_IN_FP32 = "Keep these nodes in fp32. `bisect-trt precision` on the fp32 model finds the fewest that need it."
 
@@ -33,7 +34,7 @@ def effect(place: Place, counterpart: str) -> str:
 
 
 def where(place: Place) -> str:
-    others = [node for node in place.stretch.nodes if node is not place.cause and node.op_type != "Constant"]
+    others = [node for node in place.stretch.nodes if node is not place.cause and node.op_type not in _PLUMBING]
     if not others or place.blame == "overflow":
         return node_text(place.cause.ref())
     return f"{node_text(place.cause.ref())}, in a stretch of {len(others) + 1:,} nodes from {others[0]!r}"
