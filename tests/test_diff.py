@@ -77,6 +77,8 @@ def test_another_way_to_the_same_result_agrees(diff, nodes, weights):
         ("Relu(s)", "Identity(s)", "A", "a", "this file runs Identity, and the good one Relu"),
         ("Relu(s)", "LeakyRelu(s)", "A", "a", "LeakyRelu"),
         ("a = Relu(s)  k = MatMul(a, v)", "k = MatMul(s, v)", "K", "k", "the good one Relu, MatMul"),
+        ("a = Relu(s)", "t = Sin(s)  a = Relu(t)", "T", "s", "runs Sin where the good one runs nothing"),
+        ("h = MatMul(x, w)", "t = Neg(x)  h = MatMul(t, w)", "T", "x", "runs Neg where"),
         ("Add(h, b)", "Add(x, b)", "S", "s", ""),
         ("Tanh(k)", "Softsign(k)", "Y", "y", "Softsign"),
     ],

@@ -71,10 +71,6 @@ class Alignment:
             self.matches[name] = match
             self.claims[match.partner] += 1
 
-    def run(self, nodes: Iterable[Node]) -> None:
-        for _ in self.steps(nodes):
-            pass
-
     def steps(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """Match the results of these nodes afresh, one node at a time."""
         fresh = set(nodes)

@@ -11,8 +11,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -70,14 +71,18 @@ class Parting:
     undecided: list[Place]
     more: bool
 
-    @property
+    @cached_property
     def related(self) -> bool:
         """Whether the two are versions of one model. Any Relu matches any other once it has the same input."""
         alignment, pins = self.alignment, [place.stretch.name for place in self.places]
         graph, other = alignment.graph, alignment.other
-        witnesses = [node for node in graph.nodes if any(_is_evidence(alignment, name) for name in node.outputs)]
         after = set(graph.descendants(graph.producer[name] for name in pins))
-        if all(place.blame != "backend" for place in self.places) or not after.issuperset(witnesses):
+        witnesses = []
+        for node in (node for node in graph.nodes if any(_is_evidence(alignment, name) for name in node.outputs)):
+            if node not in after:
+                return True
+            witnesses.append(node)
+        if all(place.blame != "backend" for place in self.places):
             return True
         if len(pins) == 1 and not self.more:
             (place,) = self.places
@@ -90,10 +95,9 @@ class Parting:
 
 def find_places(alignment: Alignment) -> Parting:
     graph = alignment.graph
-    alignment.run(graph.nodes)
     pins: list[str] = []
-    stale: set[Node] = set()
-    overflows = 0
+    stale, overflows, patience = set(graph.nodes), 0, _PATIENCE if alignment.good.graph.nodes else math.inf
+    _refresh(alignment, stale, patience)
     while len(pins) - overflows < _MOST_PINS and overflows < _MOST_OVERFLOWS:
         found = _first_pin(alignment, stale)
         if found is None and not stale:
@@ -104,8 +108,8 @@ def find_places(alignment: Alignment) -> Parting:
             overflows += not np.isfinite(_numbers(_result(alignment, name))).all()
             alignment.put(name, match)
             stale.update(_after(alignment, name))
-        _refresh(alignment, stale, _PATIENCE if found and alignment.good.graph.nodes else math.inf)
-    alignment.run(stale)
+        _refresh(alignment, stale, patience if found else math.inf)
+    _refresh(alignment, stale, math.inf)
     wrong = _unsettled(alignment)
     more = any(name in alignment.ends for name in wrong)
     for name in pins if wrong else pins[:-1]:
@@ -120,15 +124,11 @@ def find_places(alignment: Alignment) -> Parting:
 def place_at(alignment: Alignment, name: str) -> Place:
     """The stretch that ends at a matched tensor. Its cause is its last node that does more than convert."""
     stretch, match = alignment.stretch(name), alignment.matches[name]
+    good = alignment.good_stretch(match.partner)
+    if match.partner in _sources(alignment, stretch.nodes):
+        good = dataclasses.replace(good, nodes=[])  # The good side passes this tensor on as it is.
     own = [node for node in stretch.nodes if node.op_type not in ("Cast", "Constant", *operators.DEQUANTIZERS)]
-    place = Place(
-        stretch,
-        alignment.good_stretch(match.partner),
-        match,
-        (own or stretch.nodes)[-1],
-        alignment.expected(name),
-        None,
-    )
+    place = Place(stretch, good, match, (own or stretch.nodes)[-1], alignment.expected(name), None)
     try:
         return dataclasses.replace(place, actual=stretch.result)
     except CannotRun as error:
@@ -216,18 +216,22 @@ def _counterparts(alignment: Alignment, node: Node, name: str) -> list[Match]:
     good, known, actual = alignment.good, alignment.matches.get(name), _result(alignment, name)
     names = alignment.followers(node)[: 2 * _CANDIDATES] + _named(alignment, node, name)
     if known is None and actual is not None:
-        lookalikes, stretch = alignment.lookalikes, alignment.stretch(name)
-        sources = [alignment.matches.get(source) for member in stretch.nodes for source in member.inputs]
-        start = max((lookalikes.position[match.partner] for match in sources if match), default=-1)
+        lookalikes = alignment.lookalikes
+        start = max(
+            map(lookalikes.position.__getitem__, _sources(alignment, alignment.stretch(name).nodes)), default=-1
+        )
         later = (peer for peer in lookalikes.peers(actual) if lookalikes.position[peer] > start)
         free = (peer for peer in later if not alignment.claims[peer] and _is_computed(alignment, peer))
         names += [*itertools.islice(lookalikes.nearest(actual), _CANDIDATES), *itertools.islice(free, _CANDIDATES)]
     found = []
-    for partner in dict.fromkeys(names):
+    # A node that the good model lacks should have left its input as it was.
+    own_inputs = _sources(alignment, [node]) if known is None and good.graph.nodes else []
+    for partner in dict.fromkeys([*names, *own_inputs]):
         value, twin = good.lookup(partner), good.graph.producer.get(partner)
         taken = alignment.claims[partner] - bool(known and known.partner == partner)
         floats = "float" in alignment.other.outline(name)[0].name
-        if taken or not value.is_tensor or value.is_float != floats or not _is_computed(alignment, partner):
+        usable = partner in own_inputs or (not taken and _is_computed(alignment, partner))
+        if not usable or not value.is_tensor or value.is_float != floats:
             continue
         same_operator = twin is not None and twin.op_type == node.op_type
         if actual is None or partner == name or (same_operator and value.data.shape != actual.shape):
@@ -238,6 +242,11 @@ def _counterparts(alignment: Alignment, node: Node, name: str) -> list[Match]:
             )
             found.append(Match(partner, layout, pinned=True))
     return found
+
+
+def _sources(alignment: Alignment, nodes: Iterable[Node]) -> list[str]:
+    """The partners of what these nodes read."""
+    return [alignment.matches[name].partner for node in nodes for name in node.inputs if name in alignment.matches]
 
 
 def _named(alignment: Alignment, node: Node, name: str) -> list[str]:

@@ -54,6 +54,8 @@ def differences(place: Place) -> Iterator[str]:
     """What can be seen to differ between the two stretches."""
     ours, theirs = ([node for node in side.nodes if node.op_type != "Constant"] for side in (place.stretch, place.good))
     if not theirs:
+        if place.good.graph.nodes:
+            yield f"This file runs {_operators(ours)} where the good one runs nothing."
         return
     if [node.op_type for node in ours] != [node.op_type for node in theirs]:
         yield f"From the same inputs, this file runs {_operators(ours)}, and the good one {_operators(theirs)}."

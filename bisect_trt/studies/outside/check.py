@@ -67,6 +67,10 @@ class UserOutputCheck:
             if source:
                 specs = _output_specs(first)
                 drafts = find_expected(source, specs, first) if flag == "expected" else find_outputs(source, specs)
+                if len(drafts) > samples:
+                    self.notices.append(
+                        f"--{flag} has {len(drafts):,} samples, and only the first {samples:,} have inputs."
+                    )
                 self._outputs[flag] = drafts = drafts[:samples]
                 self.notices += read_outputs(drafts, specs, 0, lenient=flag == "observed").notices
                 if (count := len(drafts)) < samples:
