@@ -1,5 +1,7 @@
 """What rewrites may assume of shapes holds for every input, and so do the rewrites that rest on it."""
 
+import numpy as np
+import onnx
 import pytest
 from graphs import normal, parse
 from rewriting import operators, results, seeds, single
@@ -125,6 +127,20 @@ def test_an_if_on_odd_lengths_keeps_both_branches(equal, rewritten):
     samples = [{"x": normal(1, length)} for length in (4, 7, 64)]
     assert rewritten(take_constant_branch, model, *samples) is rewritten(force_branch, model, *samples) is None
     equal(flatten_branches, model, *samples)
+
+
+def test_a_rewrite_of_one_operator_reaches_into_bodies(equal):
+    model = parse(
+        """g (float[N, 1, 7] x, bool c) => (float[N, 1, ?] y) {
+            y = If(c) <then_branch = t () => (float[N, 1, ?] a) {
+                           a = MaxPool<kernel_shape = [2], strides = [2], ceil_mode = 1>(x) },
+                       else_branch = e () => (float[N, 1, ?] b) { b = Slice(x, three, end, two) }>
+        }""",
+        **NUMBERS,
+        three=[3],
+    )
+    samples = [{"x": normal(n, 1, 7), "c": np.array(n > 2)} for n in (2, 3)]
+    assert "ceil_mode" not in onnx.printer.to_text(equal(pad_explicitly, model, *samples))
 
 
 def test_an_if_on_data_is_kept(rewritten):

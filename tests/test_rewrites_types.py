@@ -50,12 +50,6 @@ def test_a_cast_into_a_narrow_type_wraps(widened, random):
     widened(parse(text % code), {"x": random.integers(-(2**40), 2**40, (3, 4))})
 
 
-@seeds(6)
-def test_bit_shifts(widened, random):
-    feeds = {"x": whole_range(random, np.uint8, 9), "by": random.integers(0, 8, 9, np.uint8)}
-    assert "BitShift" not in operators(widened(*single("BitShift", feeds, direction=random.pick("LEFT", "RIGHT")))[0])
-
-
 def test_uint8_stays_at_the_ends_of_a_model(widened, random, rtx):
     model = parse(
         """g (uint8[1, 4, 4, 3] frame) => (uint8[1, 3, 3, 3] y) {

@@ -7,6 +7,7 @@ corrupts int4.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -18,8 +19,12 @@ import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
 
-from ..model.graph import Graph, Node
+from ..model.graph import Graph, Node, nested_nodes
+from ..model.operators import CONTROL_FLOW
 from ..model.values import element_type
+from ..probe.fault import Fault
+from .bodies import in_bodies, scope_of
+from .inference import NotRecorded
 from .rewrite import Rewrite, Tensors, replaced
 
 # It returns the tensors that take the place of the node's outputs, or None if the node does not match.
@@ -27,14 +32,43 @@ Replace = Callable[[gs.Node, "Builder"], gs.Variable | Sequence[gs.Variable] | N
 
 
 def node_rewrite(operators: str, description: str, **when: Any) -> Callable[[Replace], Rewrite]:
-    def decorate(replace: Replace) -> Rewrite:
-        def apply(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
-            matching = [node for node in nodes if node.op_type in operators.split() and not node.domain]
-            return Builder(graph, tensors).replace(matching, replace)
+    """It reaches the nodes of these operators inside the bodies of the nodes that it is given, too."""
+    wanted = set(operators.split())
 
-        return Rewrite(description, apply, **when)
+    def decorate(replace: Replace) -> Rewrite:
+        def apply(graph: Graph, nodes: list[Node], tensors: Tensors, scope: str = "") -> Graph | None:
+            builder, changed = Builder(graph, tensors, scope), {}
+            for node in nodes:
+                if node.op_type in wanted and not node.domain:
+                    changed[node] = builder.replacement(node, replace)
+                elif any(proto.op_type in wanted for proto in nested_nodes([node.proto])):
+                    container = in_bodies(node, graph, tensors, inside)
+                    changed[node] = [container] if container else None
+            return replaced(graph, {node: new for node, new in changed.items() if new}, builder.weights)
+
+        def inside(body: Graph, tensors: Tensors) -> Graph | None:
+            nodes = [node for node in body.nodes if node.bodies or _has_ranks(node, tensors)]
+            with contextlib.suppress(NotRecorded):
+                return apply(body, nodes, tensors, scope_of(nodes[0])) if nodes else None
+            return None
+
+        plain = Rewrite(description, apply, **when)
+        return dataclasses.replace(plain, suits=lambda fault: plain.suits(fault) and _may_help(wanted, plain, fault))
 
     return decorate
+
+
+def _may_help(operators: set[str], rewrite: Rewrite, fault: Fault) -> bool:
+    """A container holds many operators besides the one that is blamed, and each rewrite of those costs a build."""
+    cause = fault.cause
+    if cause is None or not (cause.path or cause.bodies) or rewrite.reach != "operator":
+        return True
+    return not operators.isdisjoint({cause.op_type, *CONTROL_FLOW})
+
+
+def _has_ranks(node: Node, tensors: Tensors) -> bool:
+    names = (*node.inputs, *node.outputs)
+    return all(tensors.dtype(name) is not None and tensors.shape(name) is not None for name in names)
 
 
 class Builder:

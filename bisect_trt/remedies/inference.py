@@ -35,6 +35,10 @@ _MOVED_SLOTS = {
 }
 
 
+class NotRecorded(KeyError):
+    """A tensor was asked for its value on the sample, and is only inferred."""
+
+
 class Fact(NamedTuple):
     """`value` gives a constant. Of a small tensor that is not one, `items` has each element as a size."""
 
@@ -121,7 +125,10 @@ class InferredTensors:
         return value() if value else None
 
     def sample(self, name: str) -> np.ndarray:
-        return self._outer.sample(name)
+        value = self.constant(name)
+        if value is None and name in self._facts:
+            raise NotRecorded(name)
+        return self._outer.sample(name) if value is None else value
 
     def follows_shapes(self, name: str) -> bool:
         return bool(self.fact(name).value) or (name not in self._facts and self._outer.follows_shapes(name))

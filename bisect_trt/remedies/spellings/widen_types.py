@@ -131,7 +131,9 @@ def _having(dtype: np.dtype, nodes: Iterable[Node], tensors: Tensors) -> set[str
 
 def _needs_own_type(proto: onnx.NodeProto) -> bool:
     """The type is part of what these compute."""
-    return bool(proto.domain) or any(word in proto.op_type for word in ("uantize", "QLinear", "Integer", "BitCast"))
+    return bool(proto.domain) or any(
+        word in proto.op_type for word in ("uantize", "QLinear", "Integer", "BitCast", "BitShift")
+    )
 
 
 @dataclasses.dataclass
@@ -219,8 +221,6 @@ class _Carrier:
             node.inputs[0], node.outputs[0].dtype = b.cast(node.inputs[0], FLOAT32), FLOAT32
             result, *rest = b.keep(node)
             return [self._cast(b, result, self.wide, wraps=False), *rest]
-        if node.op == "BitShift":
-            return self._shifted(node, b)
         if node.op in _SELECTING or not wraps:
             return None
         result, *rest = b.keep(node)
@@ -234,15 +234,6 @@ class _Carrier:
         return b.cast(
             b.cast(x, _INT32) if dtype in _CARRIERS and dtype.kind != "f" and x.dtype == FLOAT32 else x, dtype
         )
-
-    def _shifted(self, node: gs.Node, b: Builder) -> gs.Variable:
-        x, amount = node.inputs
-        bits = 8 * self.dtype.itemsize
-        # A negative amount shifts all bits out, and the index -1 gives just that.
-        power = b.Gather(b.constant(2 ** np.arange(bits + 1), self.wide), b.Max(b.Min(amount, bits), -1))
-        if node.attrs["direction"] == "LEFT":
-            return self._wrapped(b, b.Mul(x, power))
-        return b.Div(b.Sub(x, b.Mod(x, power)), power)
 
     def _wrapped(self, b: Builder, x: gs.Variable) -> gs.Variable:
         limits = np.iinfo(self.dtype)
