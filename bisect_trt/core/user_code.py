@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
+from .errors import BisectError, InputError
 from .text import printable, quoted
 
 
@@ -23,22 +23,28 @@ class UserFunction:
             raise InputError(f"{flag} cannot be {quoted(given)}. Write it as FILE.py:FUNCTION.")
         if not Path(self.path).is_file():
             raise InputError(f"The {flag} file {quoted(self.path)} does not exist. Check the path.")
-        with self._running(quoted(self.path)):
+        with self.running(quoted(self.path)):
             self._function: Any = runpy.run_path(self.path).get(self.name)
         if not callable(self._function):
-            raise InputError(f"{quoted(self.path)} has no function {self.name}(). Define it, or name another.")
+            raise InputError(
+                f"{quoted(self.path)} has no function {self.name}(). Define it, or name another as FILE:FUNCTION."
+            )
+
+    def __str__(self) -> str:
+        return f"{self.name}() in {quoted(self.path)}"
 
     def __call__(self, *arguments: Any) -> Any:
-        with self._running(f"{self.name}() in {quoted(self.path)}"):
+        with self.running(str(self)):
             return self._function(*arguments)
 
     @contextlib.contextmanager
-    def _running(self, what: str) -> Iterator[None]:
+    def running(self, what: str) -> Iterator[None]:
+        """Around any use of the file's code, such as reading from a generator that it returned."""
         folder = str(Path(self.path).absolute().parent)
         sys.path.insert(0, folder)  # The file may import the modules beside it.
         try:
             yield
-        except MemoryError:
+        except (BisectError, MemoryError):
             raise
         except (Exception, SystemExit) as error:
             lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self.path]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.errors import InputError
-from ...core.text import printable, quoted
+from ...core.text import printable
 from ...core.user_code import UserFunction
 from .distances import L2
 from .measure import Group, Measure, Outputs, Reading
@@ -39,7 +39,7 @@ class Custom(Measure):
         score = _unwrapped(result)
         if not isinstance(score, numbers.Real) or math.isnan(score):
             raise InputError(
-                f"{self.function.name}() in {quoted(self.function.path)} returned {printable(reprlib.repr(result))}. "
+                f"{self.function} returned {printable(reprlib.repr(result))}. "
                 "A --metric function has to return one number, where higher is better."
             )
         return Reading(float(score))
