@@ -44,3 +44,10 @@ def prompt(*texts):
 def summing_model():
     """A state that forgets nothing, and so keeps every error."""
     return parse("g (float[N, 4] x, float[N, 4] h) => (float[N, 4] y, float[N, 4] g) { g = Add(h, x)  y = Tanh(g) }")
+
+
+def rounded_away():
+    """A model and its inputs, whose state is too large for fp16 to add its updates to."""
+    text = "g (float[1, 8] x, float[1, 8] h) => (float[1, 8] g) { u = MatMul(x, w)  g = Add(h, u) }"
+    feeds = {"x": 1 + normal(1, 8, scale=0.1), "h": np.full((1, 8), 1024, np.float32)}
+    return parse(text, w=np.full((8, 8), 0.05, np.float32)), feeds

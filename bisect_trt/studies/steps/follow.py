@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from ...backends.result import NO_OUTPUT, Result
 from ...compare.accuracy import Budget, Outputs, Scores
 from ...compare.metrics import difference, magnitudes, relative_error
 from ...compare.power import VISIBLE
-from ...core.results import Steps
+from ...core.results import Steps, Workaround
 from ...core.text import counted, error_text, printable, quoted, scores_text
 from ...model.case import Case
 from ...model.values import widen
@@ -38,12 +39,30 @@ _JUMP = 2.0
 
 @dataclass(frozen=True)
 class Course:
-    """How a variant fared. It has no `steps` if it could not be run. `suspects` are the steps for a search to take."""
+    """How a variant fared. It has no `steps` if it could not be run.
 
+    `suspects` are the steps for a search to take, and `spent` is the share of the budget that the loop used up.
+    """
+
+    loop: Loop
     outcome: Outcome
     summary: str
     steps: Steps | None = None
     suspects: dict[Step, Case] = field(default_factory=dict)
+    spent: float = 0.0
+
+    @property
+    def drifts(self) -> bool:
+        """Whether rounding adds up too far, with no step wrong by itself."""
+        return self.outcome is Outcome.WRONG and not self.suspects
+
+    def vouch_for(self, workaround: Workaround) -> None:
+        """A model that is handed back is verified only if it holds through the loop too."""
+        if self.outcome is Outcome.RIGHT:
+            workaround.changes.append(self.summary)
+        else:
+            workaround.verified = False
+            workaround.tried.append(self.summary)
 
     def events(self) -> Events:
         """For the user's own model. A finding at one of the suspects takes the place of the miss."""
@@ -62,17 +81,21 @@ class _Difference(NamedTuple):
     margin: float | None = None
 
 
-def follow(bench: Bench, loop: Loop, variant: Variant, subject: Side | None = None, blame: bool = True) -> Course:
+def follow(
+    bench: Bench, loop: Loop, variant: Variant, subject: Side | None = None, blame: bool = True, slot: str = ""
+) -> Course:
     """The `subject` may be another than the bench's, such as a simulation. The bench's judge says what rounding is.
 
     Without `blame`, no step is judged alone. That is for a plan, which is meant to differ as far as its budget allows.
+    An engine of the variant that is kept in `slot` is used again.
     """
-    return _Follower(bench, loop, variant, subject or bench.subject, blame).run()
+    return _Follower(bench, loop, variant, subject or bench.subject, blame, slot).run()
 
 
 class _Follower:
-    def __init__(self, bench: Bench, loop: Loop, variant: Variant, subject: Side, blame: bool) -> None:
+    def __init__(self, bench: Bench, loop: Loop, variant: Variant, subject: Side, blame: bool, slot: str) -> None:
         self._bench, self._loop, self._variant, self._subject, self._blame = bench, loop, variant, subject, blame
+        self._request = partial(Request.of, config=variant.config, keep=True, slot=slot, runs=1)
         # With no budget of the user's, only a state that has plainly drifted away is a miss.
         self._budget = bench.judge.budget or Budget({"l2": VISIBLE})
         self._explained: dict[str, np.ndarray] = {}
@@ -87,13 +110,13 @@ class _Follower:
         scores = self._budget.score(self._pairs())
         if self._unrun is not None:
             reason = printable(self._unrun.message.partition("\n")[0]) or "it was built, but there is nothing to run on"
-            return Course(Outcome.UNDECIDED, f"The loop could not be run: {reason}", None, self._suspects)
+            return Course(self._loop, Outcome.UNDECIDED, f"The loop could not be run: {reason}", None, self._suspects)
         found = self._wrong or min(self._misses(scores), key=_number, default=None)
         first = found or min(self._changes + self._ties, key=_number, default=None)
         steps = Steps(self._loop.count, first and first.step.number, first and first.margin)
         if found is not None:
-            return Course(Outcome.WRONG, found.text, steps, self._suspects)
-        return Course(Outcome.RIGHT, self._agreement(scores, first), steps, self._suspects)
+            return Course(self._loop, Outcome.WRONG, found.text, steps, self._suspects, self._budget.spent(scores))
+        return Course(self._loop, Outcome.RIGHT, self._agreement(scores, first), steps, self._suspects)
 
     def _pairs(self) -> Iterator[tuple[Outputs, Outputs]]:
         """What the budget is held to, step by step, up to the first that is wrong alone."""
@@ -101,7 +124,7 @@ class _Follower:
         for done, step in enumerate(loop.steps, 1):
             self._bench.progress(f"Running step {done:,} of {len(loop.steps):,}")
             case = loop.case(step, actual)
-            result = self._subject.run(Request.of(self._variant.on(case), self._variant.config, keep=True, runs=1))
+            result = self._subject.run(self._request(self._variant.on(case)))
             if result.status != "ran":
                 self._note_failure(step, case, result)
                 return

@@ -45,7 +45,7 @@ class Loop:
     """
 
     def __init__(self, bench: Bench, cases: Dataset, carry: Carry, count: int | None) -> None:
-        self.carry = carry
+        self.graph, self.carry = cases.graph, carry
         self.texts = len(cases) if carry.language else 1
         self.count = count or (_DEFAULT_STEPS if carry.language or len(cases) == 1 else len(cases))
         self.steps: list[Step] = []
@@ -78,7 +78,7 @@ class Loop:
 
     def samples(self, suspects: Mapping[Step, Case] | None = None) -> Dataset:
         """Steps for a search to work on: the `suspects`, and a few more from the first to the last."""
-        most = np.clip(_SEARCH_BYTES // (self._cases.graph.weight_bytes + 1), _FEWEST_SAMPLES, _MOST_SAMPLES)
+        most = np.clip(_SEARCH_BYTES // (self.graph.weight_bytes + 1), _FEWEST_SAMPLES, _MOST_SAMPLES)
         spread = {self.steps[round(at)] for at in np.linspace(0, len(self.steps) - 1, most)}
         feeds = {step: case.feeds for step, case in (suspects or {}).items()}
         chosen = [step for step in self.steps if step in spread or step in feeds]
@@ -98,7 +98,7 @@ class Loop:
                 earlier = self.expected(step.previous)
                 feeds = feeds | language.advance(feeds, earlier) if language else self._cases[index].feeds
                 feeds = self._fitting(feeds | self.carry.state(earlier), step)
-            result = bench.truth.run(Request.of(Case(self._cases.graph, feeds), bench.config))
+            result = bench.truth.run(Request.of(Case(self.graph, feeds), bench.config))
             if result.status != "ran":
                 raise InputError(
                     f"ONNX Runtime cannot run {printable(step.name)}, at {result.message}\n"
@@ -120,7 +120,8 @@ class Loop:
 
     def _feeds(self, step: Step, earlier: Outputs | None = None) -> dict[str, np.ndarray]:
         state = self.carry.state(earlier or self.expected(step.previous)) if step.previous else {}
-        return self._get(step, "feeds") | state
+        feeds = self._get(step, "feeds") | state
+        return {spec.name: feeds[spec.name] for spec in self._cases.specs}
 
     def _stored(self, step: Step, feeds: dict[str, np.ndarray] | None = None) -> StoredSample:
         return StoredSample(step.name, partial(self._sample, step, feeds))
