@@ -66,11 +66,11 @@ def images(size):
         yield {"x": image.transpose(2, 0, 1)[None].astype(np.float32)}
 
 
-def export(network, samples, folder, opset):
+def export(network, samples, folder, opset, **options):
     ((name, example),) = samples[0].items()
     path = folder / "model.onnx"
     torch.onnx.export(
-        network.eval(), torch.tensor(example), path, input_names=[name], opset_version=opset, dynamo=False
+        network.eval(), torch.tensor(example), path, input_names=[name], opset_version=opset, dynamo=False, **options
     )
     save(folder, samples)
 
@@ -160,7 +160,47 @@ def minilm_int8(folder):
     quantization.quantize_static(*paths, Reader(), op_types_to_quantize=["MatMul"], extra_options=options)
 
 
-MAKERS = {"gpt2": gpt2, "llama": llama, "dinov2": dinov2, "minilm_int8": minilm_int8}
+def crops(count, size):
+    """Seeded square crops of photographs with things in them, each at least 60% of the shorter side."""
+    from skimage import color, data, transform
+
+    photographs = [data.astronaut(), data.chelsea(), data.coffee(), data.stereo_motorcycle()[0]]
+    photographs += [color.gray2rgb(data.camera())]
+    random = np.random.default_rng(0)
+    for index in range(count):
+        image = photographs[index % len(photographs)]
+        side = int(min(image.shape[:2]) * random.uniform(0.6, 1))
+        top, left = (random.integers(0, length - side + 1) for length in image.shape[:2])
+        image = transform.resize(image[top : top + side, left : left + side], (size, size))[
+            :, :: random.choice([1, -1])
+        ]
+        image = (image - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+        yield {"x": image.transpose(2, 0, 1)[None].astype(np.float32)}
+
+
+def resnet18(folder):
+    import timm
+
+    export(timm.create_model("resnet18.a1_in1k", pretrained=True), list(crops(200, 224)), folder, 17)
+
+
+def detr(folder):
+    """At 320 pixels, so that a CPU can search it."""
+    from transformers import DetrForObjectDetection
+
+    class Detector(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", attn_implementation="eager")
+
+        def forward(self, x):
+            found = self.model(x)
+            return found.logits, found.pred_boxes
+
+    export(Detector(), list(crops(40, 320)), folder, 17, output_names=["logits", "pred_boxes"])
+
+
+MAKERS = {maker.__name__: maker for maker in (gpt2, llama, dinov2, minilm_int8, resnet18, detr)}
 
 if __name__ == "__main__":
     for model in sys.argv[2:] or MAKERS:

@@ -18,7 +18,7 @@ class Count(str):
 
 def report_count(progress: Callable[[str], None], phase: str, done: int, total: int) -> None:
     """Report one step. Of many, only a few are passed on."""
-    if done < total and done % -(-total // _MOST_REPORTS) == 0:
+    if done < total and total > 1 and done % -(-total // _MOST_REPORTS) == 0:
         count = Count(f"{phase}: {done:,} of {total:,}")
         count.done, count.total = done, total
         progress(count)

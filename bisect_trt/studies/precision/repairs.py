@@ -121,11 +121,13 @@ class Repairs:
         """None if nothing short of fp32 meets the budget."""
         if margin in self._proposals:
             return self._proposals[margin]
-        while (proposal := self._plan(margin)) and self.simulation.add_samples(proposal.graph, margin):
-            pass
-        if proposal is not None:
-            results = self.results if proposal.graph is self.as_is else self.simulation.results(proposal.graph)
-            proposal.scores = self.simulation.score(results)
+        simulation, headroom = self.simulation, margin.headroom if self.planner else 0.0
+        while proposal := self._plan(margin):
+            plain = proposal.graph is self.as_is
+            results = self.results if plain else simulation.results(proposal.graph, Margin(1.0, headroom))
+            if not simulation.add_samples(results, margin.gain):
+                proposal.scores = simulation.score(results)
+                break
         self._proposals, self._so_far = {margin: proposal}, lambda: proposal
         return proposal
 

@@ -148,10 +148,10 @@ class Simulation:
         except CannotRun:
             return np.inf
 
-    def add_samples(self, graph: Graph, margin: Margin) -> bool:
-        """If the graph misses the budget over all samples, let later trials run the worst ones too, and say so."""
+    def add_samples(self, results: Sequence[Outputs], gain: float) -> bool:
+        """If these results miss the budget over all samples, let later trials run the worst ones too, and say so."""
         others = sorted(set(range(len(self.cases))) - set(self.hardest))
-        results = self.results(graph, margin) if others else []
+        results = [magnified(*pair, gain) for pair in zip(self.expected, results, strict=True)]
         if not others or not self.misses(self.score(results)):
             return False
         missing = {index for index in others if self.misses(self.score_of({index: results[index]}))}
