@@ -17,6 +17,7 @@ from bisect_trt.model.precision import to_half
 from bisect_trt.model.save import to_model
 from bisect_trt.reference.walk import Hook, Reference, given
 from bisect_trt.studies.precision.baseline import Baseline
+from bisect_trt.studies.precision.calibrate import rounded_kernel
 from bisect_trt.studies.precision.search import Search
 
 # ruff: noqa: F811
@@ -161,6 +162,16 @@ def test_a_stopped_search_hands_back_its_best_plan_and_its_ranking(study, monkey
     assert report.precision.ranking[0].name == "narrow"
     assert (report.workaround.model is not None) == has_plan
     assert not has_plan or error(model, report, images(1, 16)[0]) < 0.15
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_kernel_is_rounded_so_that_each_window_keeps_its_sum(seed):
+    weight = normal(6, 5, 3, 3, seed=seed)
+    scale = np.abs(weight).max((1, 2, 3)) / 127
+    steps, exact = (array / scale[:, None, None, None] for array in (rounded_kernel(weight, scale), weight))
+    np.testing.assert_allclose(steps, np.rint(steps), atol=1e-4)
+    assert np.abs(steps - exact).max() < 1
+    assert np.abs((steps - exact).sum((2, 3))).max() < 0.501
 
 
 def test_a_variant_runs_only_from_where_it_differs():

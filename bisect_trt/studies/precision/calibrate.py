@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from onnx import helper
@@ -66,16 +68,16 @@ class CalibratedLayers(Dequantizer):
         simulation.hold_out([index for index in range(count) if index not in self.calibrating])
         simulation.take_truth(self.truth)
 
-        choices = {method: self._scales_for(peaks) for method, peaks in self._ranges().items()}
+        choices = {method: self._constants_for(peaks) for method, peaks in self._ranges().items()}
         methods = counting(simulation.progress, "Comparing ways to calibrate", list(choices))
         self.method = min(methods, key=lambda method: self._error_with(choices[method]))
-        self._scales = choices[self.method]
-        self.model = self._quantized(self._layers, self._scales)
+        self._constants = choices[self.method]
+        self.model = self._quantized(self._layers, self._constants)
         self._quantizers = Quantizers(self.model, {})
         simulation.outputs(self.model, simulation.hardest[0], self._quantizers)
 
     def without(self, removed: Collection[str]) -> Graph:
-        return self._quantized(self._layers.keys() - set(removed), self._scales) if removed else self.model
+        return self._quantized(self._layers.keys() - set(removed), self._constants) if removed else self.model
 
     def pair_of(self, name: str) -> Pair:
         return max((self._quantizers.pairs[operand.name] for operand in self._layers[name]), key=lambda p: p.error)
@@ -109,30 +111,54 @@ class CalibratedLayers(Dequantizer):
         for index in counting(self.simulation.progress, phase, self.calibrating):
             self.simulation.outputs(self.truth, index, hook)
 
-    def _error_with(self, scales: Mapping[str, np.ndarray]) -> float:
-        graph, simulation = self._quantized(self._layers, scales), self.simulation
+    def _error_with(self, constants: Mapping[str, np.ndarray]) -> float:
+        graph, simulation = self._quantized(self._layers, constants), self.simulation
         indices = self.calibrating[:_COMPARING_SAMPLES]
         return sum(simulation.error_of(index, simulation.actual(graph, index)) for index in indices)
 
-    def _scales_for(self, peaks: Mapping[str, float]) -> dict[str, np.ndarray]:
-        found = {}
-        for operand in self._operands():
-            weight = self.truth.weights.get(operand.tensor)
-            if weight is None:
-                peak = np.array(peaks.get(operand.tensor, 0))
-            else:
-                peak = np.abs(weight).max(tuple(set(range(weight.ndim)) - {operand.axis}), initial=0)
-            scale = np.where(peak > 0, np.maximum(peak / _LEVELS, np.finfo(FLOAT16).smallest_subnormal), 1)
-            found[f"{operand.name}/scale"] = scale.astype(FLOAT32)
-            found[f"{operand.name}/zero"] = np.zeros(scale.shape, np.int8)
+    def _constants_for(self, peaks: Mapping[str, float]) -> dict[str, np.ndarray]:
+        """All that the pairs read, given each activation's range."""
+        activations = (operand for operand in self._operands() if operand.tensor not in self.truth.weights)
+        found = (_ends(operand, np.array(peaks.get(operand.tensor, 0))) for operand in activations)
+        return self._weight_constants | {name: array for ends in found for name, array in ends.items()}
+
+    @cached_property
+    def _weight_constants(self) -> dict[str, np.ndarray]:
+        found: dict[str, np.ndarray] = {}
+        for operand in (operand for operand in self._operands() if operand.tensor in self.truth.weights):
+            weight = self.truth.weights[operand.tensor]
+            found |= _ends(operand, np.abs(weight).max(tuple(set(range(weight.ndim)) - {operand.axis}), initial=0))
+            has_window = operand.reader.op_type == "Conv" and operand.axis == 0 and math.prod(weight.shape[2:]) > 1
+            if has_window and operand.tensor not in self.truth.defaults:
+                found[f"{operand.name}/kernel"] = rounded_kernel(weight, found[f"{operand.name}/scale"])
         return found
 
-    def _quantized(self, layers: Collection[str], scales: Mapping[str, np.ndarray]) -> Graph:
+    def _quantized(self, layers: Collection[str], constants: Mapping[str, np.ndarray]) -> Graph:
         by_reader = defaultdict(list)
         for operand in (operand for name, operands in self._layers.items() if name in layers for operand in operands):
             by_reader[operand.reader].append(operand)
-        replacements = {reader: _with_pairs(reader, operands) for reader, operands in by_reader.items()}
-        return replaced(self.truth, replacements, scales) or self.truth
+        replacements = {reader: _with_pairs(reader, operands, constants) for reader, operands in by_reader.items()}
+        return replaced(self.truth, replacements, constants) or self.truth
+
+
+def rounded_kernel(weight: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """A convolution's weight in whole steps, such that each window's sum is off by no more than half a step.
+
+    Neighbouring pixels are alike, so it is mostly that sum's error which reaches the result. Of the values that
+    rounding to nearest has moved the wrong way for it, those nearest to a tie go the other way.
+    """
+    steps = weight.reshape(*weight.shape[:2], -1) / scale[:, None, None]
+    nearest = np.rint(steps)
+    lack = np.rint((steps - nearest).sum(-1, keepdims=True))
+    rank = ((nearest - steps) * np.sign(lack)).argsort(-1).argsort(-1)
+    whole = np.clip(nearest + np.sign(lack) * (rank < np.abs(lack)), -_LEVELS, _LEVELS)
+    return np.asarray(whole * scale[:, None, None], FLOAT32).reshape(weight.shape)
+
+
+def _ends(operand: _Operand, peak: np.ndarray) -> dict[str, np.ndarray]:
+    """The scale and zero point. A scale has to stay above zero in fp16 too."""
+    scale = np.where(peak > 0, np.maximum(peak / _LEVELS, np.finfo(FLOAT16).smallest_subnormal), 1).astype(FLOAT32)
+    return {f"{operand.name}/scale": scale, f"{operand.name}/zero": np.zeros(scale.shape, np.int8)}
 
 
 def has_layers(graph: Graph) -> bool:
@@ -177,10 +203,11 @@ def _residual(graph: Graph, node: Node, constant: Collection[str]) -> tuple[Node
     return None
 
 
-def _with_pairs(reader: Node, operands: Sequence[_Operand]) -> list[Node]:
+def _with_pairs(reader: Node, operands: Sequence[_Operand], constants: Collection[str]) -> list[Node]:
     protos, copy = [], reader.edited(lambda proto: None).proto
     for operand in operands:
-        name, source = operand.name, operand.tensor
+        name = operand.name
+        source = f"{name}/kernel" if f"{name}/kernel" in constants else operand.tensor
         for op_type, label, result in (("QuantizeLinear", "", "int8"), ("DequantizeLinear", "/back", "float")):
             inputs, source = [source, f"{name}/scale", f"{name}/zero"], f"{name}/{result}"
             protos.append(helper.make_node(op_type, inputs, [source], name + label, axis=operand.axis))

@@ -58,11 +58,14 @@ def pinned_products(config: BuildConfig, proposal: Proposal) -> list[str]:
 
 
 class Prover:
-    """`last` is the latest plan that was tried, with its engine, whether or not it met the budget."""
+    """`last` is the latest plan that was tried, with its engine, whether or not it met the budget.
+
+    `untouched` is the engine of the model as it is, once that has been measured.
+    """
 
     def __init__(self, bench: Bench, repairs: Repairs, engines: Engines) -> None:
         self.last: tuple[Proposal, Engine] | None = None
-        self._as_is: Engine | None = None
+        self.untouched: Engine | None = None
         self._bench = bench
         self._repairs = repairs
         self._engines = engines
@@ -76,7 +79,7 @@ class Prover:
         for step in meanwhile:
             if not evaluation.start().done():
                 step()
-        self._as_is = engine = self._engines.measure(evaluation)
+        self.untouched = engine = self._engines.measure(evaluation)
         self._engines.time(engine)
         return engine
 
@@ -89,15 +92,14 @@ class Prover:
             return False
         config = dataclasses.replace(bench.config, tf32=bench.config.tf32 and tf32)
         if runtime.picks_types(config):
-            layers = bench.subject.layers_of(proposal.graph, config, proposal.layers)
-            config = weakly_typed_config(config, self._repairs, dataclasses.replace(proposal, layers=layers))
+            config = self.holding(proposal.graph, config, proposal)
             config = self._pinning(config, proposal) if self._pins_products else config
         else:
             config = runtime.after_conversion(config)
         if self.last and (self.last[0].kept, self.last[1].config) == (proposal.kept, config):
             return False
-        if self._as_is is not None and proposal.graph is self._as_is.graph and config.tf32 == bench.config.tf32:
-            self.last = proposal, self._as_is
+        if self.untouched is not None and proposal.graph is self.untouched.graph and config.tf32 == bench.config.tf32:
+            self.last = proposal, self.untouched
             return True
         _log.debug("%s gives %s in simulation", margin, proposal.scores)
         bench.progress(f"Building the plan, with {counted(len(proposal.kept), 'node')} in higher precision")
@@ -110,6 +112,11 @@ class Prover:
             engine = pinned if self._pins_products else engine
         self.last = proposal, engine
         return True
+
+    def holding(self, graph: Graph, config: BuildConfig, proposal: Proposal) -> BuildConfig:
+        """The flags that hold this graph to the plan, with all the layers that the builder makes of a kept node."""
+        layers = self._bench.subject.layers_of(graph, config, proposal.layers)
+        return weakly_typed_config(config, self._repairs, dataclasses.replace(proposal, layers=layers))
 
     def _pinning(self, config: BuildConfig, proposal: Proposal) -> BuildConfig:
         """TensorRT 8.6 builds a whole fused region in fp32 if its 16-bit form fails, except for such layers."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 
 from ...compare.accuracy import Budget
@@ -17,9 +16,10 @@ from ...model.precision import ConversionError
 from ...probe.bench import Bench
 from ...reference.kernels import CannotRun
 from ...reference.recording import Recording
+from ..events import Notice
 from .engines import Engine, Engines
-from .handback import format_name, hand_back, precision_record
-from .proof import Proof, Prover, weakly_typed_config
+from .handback import bf16_advice, format_name, hand_back, precision_record
+from .proof import Proof, Prover
 from .repairs import VISIBLE_LOSS, Repairs, flagged_half, held_nodes, own_half
 from .simulation import Margin
 from .table import add_ranges, add_simulated
@@ -36,7 +36,7 @@ class PrecisionRoute:
             # The user asked for no more than a cure of the lost range.
             least = repairs.simulation.budget.limits["l2"]
             repairs.simulation.budget = Budget({"l2": max(least, float(f"{2 * repairs.error_in_range:.2g}"))})
-        self._budget = repairs.simulation.budget
+        self._simulation = repairs.simulation
         self._prover = Prover(bench, repairs, Engines(bench, repairs.simulation, build_only=False))
 
     @classmethod
@@ -48,24 +48,26 @@ class PrecisionRoute:
             return None
         with contextlib.suppress(CannotRun, ConversionError):
             held, typed = held_nodes(config, graph), flagged is None
-            return cls(bench, Repairs(bench.reference, cases, budget or Budget.parse([]), half, held, typed=typed))
+            budget = budget or Budget.parse([])
+            return cls(bench, Repairs(bench.reference, cases, budget, half, held, typed, progress=bench.progress))
         return None
 
-    @cached_property
+    @property
     def _as_is(self) -> Engine:
-        return self._prover.as_is()
+        return self._prover.untouched or self._prover.as_is()
 
     @property
     def loses_accuracy(self) -> bool:
         """Whether real 16 bits would visibly change the outputs."""
-        return self._repairs.scores["l2"] > VISIBLE_LOSS
+        scores, asked = self._repairs.scores, self._bench.judge.budget is not None
+        return scores["l2"] > VISIBLE_LOSS or (asked and self._simulation.misses(scores))
 
     @property
     def can_plan(self) -> bool:
         return self._repairs.half is not None
 
     def misses_budget(self) -> bool:
-        return self._as_is.scores is not None and self._budget.spent(self._as_is.scores) > 1
+        return self._as_is.scores is not None and self._simulation.misses(self._as_is.scores)
 
     def has_plan(self) -> bool:
         """Make the plan, if there is one, and build it."""
@@ -74,16 +76,16 @@ class PrecisionRoute:
 
     def beneath_the_plan(self) -> BuildConfig | None:
         """If the backend is wrong even with the plan, give the flags that hold the model itself to that plan."""
-        bench, simulation, prover = self._bench, self._repairs.simulation, self._prover
-        assert prover.last is not None
-        proposal, engine = prover.last
-        if engine.scores is not None:
-            each = simulation.score_each(map(engine.outputs, range(len(engine.results))))
-            errors = [scores["l2"] for scores in each]
-            index = errors.index(max(errors))
-            if not bench.is_wrong(bench.assess(simulation.cases[index], engine.results[index])):
-                return None
-        return weakly_typed_config(bench.config, self._repairs, proposal)
+        assert self._prover.last is not None
+        proposal, engine = self._prover.last
+        if engine.scores is not None and not self._is_wrong(engine, range(len(self._simulation.given))):
+            return None
+        return self._prover.holding(self._repairs.model, self._bench.config, proposal)
+
+    def _is_wrong(self, engine: Engine, indices: Sequence[int]) -> bool:
+        """Whether it is further off than rounding explains, on the worst of these samples."""
+        index = max(indices, key=lambda at: self._simulation.error_of(at, engine.outputs(at)))
+        return self._bench.is_wrong(self._bench.assess(self._simulation.cases[index], engine.results[index]))
 
     def check_budget(self, results: Sequence[SampleResult]) -> list[Diagnosis]:
         """For a run with no fault so far: a loss beyond the user's budget is one, although rounding explains it."""
@@ -91,10 +93,14 @@ class PrecisionRoute:
             return []
         as_is = self._as_is
         assert as_is.scores is not None
-        found = self._repairs.simulation.score_each(map(as_is.outputs, range(len(as_is.results))))
+        found = self._simulation.score_each(map(as_is.outputs, range(len(as_is.results))))
         for result, scores in zip(results, found, strict=False):
-            result.verdict = "fault" if self._budget.spent(scores) > 1 else result.verdict
+            result.verdict = "fault" if self._simulation.misses(scores) else result.verdict
         title, config = self._bench.runtime.title, self._bench.config
+        largest = range(len(self._simulation.given), len(as_is.results))
+        if largest and self._is_wrong(as_is, largest):
+            evidence = f"At the profile's largest shapes, {title} is further off than rounding explains."
+            return [Diagnosis("shapes", evidence, "Give a sample of those shapes, or --sweep, to find the node.")]
         if self._repairs.half is not None:
             name, fix = format_name(self._repairs), "--workaround finds the nodes to keep in fp32."
         elif config.tf32 and self._bench.runtime.uses_tf32:
@@ -102,7 +108,7 @@ class PrecisionRoute:
         else:
             name, fix = "fp32", "Allow a larger error."
         evidence = (
-            f"{title} gives {scores_text(as_is.scores)}, which misses the budget of {self._budget}. "
+            f"{title} gives {scores_text(as_is.scores)}, which misses the budget of {self._simulation.budget}. "
             f"That is {name} rounding, and no node is computed wrongly."
         )
         return [Diagnosis("rounding", evidence, fix)]
@@ -111,11 +117,14 @@ class PrecisionRoute:
         self._proof = self._prover.prove(self._as_is, False, lost_range=lost_range)
         return hand_back(directory, self._bench, self._repairs, self._as_is, self._proof)
 
-    def record(self, directory: Path) -> list[PrecisionReport]:
+    def record(self, directory: Path) -> list[PrecisionReport | Notice]:
         """What was measured, if the model's own engine was."""
-        if "_as_is" not in vars(self) or self._as_is.scores is None:
+        as_is, notice = self._prover.untouched, self._simulation.cases.notice
+        if as_is is None or as_is.scores is None:
             return []
-        return [precision_record(self._repairs, self._as_is, self._plan, self._as_is.scores, directory)]
+        record = precision_record(self._repairs, as_is, self._plan, as_is.scores, directory)
+        record.explanation += bf16_advice(self._repairs)
+        return [record, Notice(notice)] if notice else [record]
 
     def annotate(self, rows: Mapping[Node, Row], recording: Recording, index: int) -> None:
         add_ranges(rows, self._repairs, self._plan.proposal)
