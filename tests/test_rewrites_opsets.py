@@ -280,7 +280,6 @@ def test_only_the_sizes_that_are_fixed_are_folded(equal, rewritten):
 
 def test_an_input_that_is_a_setting_is_frozen(rewritten):
     model, feeds = single("HannWindow", {"size": np.array(8)})
-    frozen = rewritten(freeze_inputs, model, feeds)
-    new = rewritten(fold_constants, frozen, {})
+    new = rewritten(freeze_inputs, model, feeds)
     assert (len(new.graph.input), operators(new)) == (0, {"Identity"})
     np.testing.assert_array_equal(results(new, {}), results(model, feeds))

@@ -5,7 +5,9 @@ import dataclasses
 from ...core.text import printable, quoted
 from ...model.graph import Graph, Node
 from ...model.operators import READS_SHAPE
+from ..inference import Fact, InferredTensors
 from ..rewrite import Tensors, is_breakdown, rewrite, shape_operands
+from .fold_constants import folded
 from .forms import REDUCTIONS
 
 # TensorRT's largest shape tensor.
@@ -48,5 +50,10 @@ def freeze_inputs(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | 
         names += float_shape_inputs(tensors)
     values = {name: tensors.sample(name) for name in names}
     inputs = [info for info in graph.inputs if info.name not in values]
-    whole = values and len(inputs) + len(values) == len(graph.inputs)
-    return dataclasses.replace(graph, inputs=inputs, weights=graph.weights | values) if whole else None
+    if not values or len(inputs) + len(values) != len(graph.inputs):
+        return None
+    frozen = dataclasses.replace(graph, inputs=inputs, weights=graph.weights | values)
+    # A refused operator stays refused on constants, so it is folded at once.
+    known = InferredTensors(frozen, frozen.nodes, tensors, {name: Fact.of(array) for name, array in values.items()})
+    result = folded(frozen, nodes, known) or frozen
+    return dataclasses.replace(result, weights=result.weights | values)
