@@ -39,7 +39,7 @@ _JUMP = 2.0
 
 @dataclass(frozen=True)
 class Course:
-    """How a variant fared. It has no `steps` if it could not be run.
+    """How a variant fared. It has no `steps` if it could not be run, and is `unbuilt` if the build failed.
 
     `suspects` are the steps for a search to take, and `spent` is the share of the budget that the loop used up.
     """
@@ -50,6 +50,7 @@ class Course:
     steps: Steps | None = None
     suspects: dict[Step, Case] = field(default_factory=dict)
     spent: float = 0.0
+    unbuilt: Result | None = None
 
     @property
     def drifts(self) -> bool:
@@ -110,7 +111,11 @@ class _Follower:
         scores = self._budget.score(self._pairs())
         if self._unrun is not None:
             reason = printable(self._unrun.message.partition("\n")[0]) or "it was built, but there is nothing to run on"
-            return Course(self._loop, Outcome.UNDECIDED, f"The loop could not be run: {reason}", None, self._suspects)
+            summary, unbuilt = (
+                f"The loop could not be run: {reason}",
+                self._unrun if self._unrun.status in NO_OUTPUT else None,
+            )
+            return Course(self._loop, Outcome.UNDECIDED, summary, None, self._suspects, unbuilt=unbuilt)
         found = self._wrong or min(self._misses(scores), key=_number, default=None)
         first = found or min(self._changes + self._ties, key=_number, default=None)
         steps = Steps(self._loop.count, first and first.step.number, first and first.margin)
