@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx.parser
 import pytest
+from conftest import bisect
 
 from bisect_trt import NodeRef
 
@@ -17,6 +18,11 @@ from planted_faults import MAKERS, Subject, draw, examine, measured, outcome_of,
 # isort: split
 from corruptions import corrupt_output, exposing
 from visibility import Limits, run
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    monkeypatch.setattr("planted_faults.bisect", bisect)
 
 
 def subjects(name, folder):
