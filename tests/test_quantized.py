@@ -7,6 +7,7 @@ from test_rounding import comparison
 
 from bisect_trt.probe.comparison import worst
 from bisect_trt.probe.prober import Prober
+from bisect_trt.reference.precision import Precision
 
 STEP, ZERO = np.float32(0.05), np.int8(0)
 SHAPES = {"Conv": ((1, 8, 6, 6), (8, 8, 1, 1)), "ConvTranspose": ((1, 8, 6, 6), (8, 8, 1, 1)), "Gemm": ((6, 8), (8, 8))}
@@ -77,3 +78,37 @@ def test_a_quantiser_is_named_for_the_rounding_that_it_magnifies(run):
     on_ties = np.arcsin((np.arange(4096) % 19 + 0.5) * STEP).astype(np.float32)
     report = run(parse(text, step=STEP, zero=ZERO), {"x": on_ties}, [{"effect": "shift", "by": 2e-7, "nodes": ["a"]}])
     assert report.summary.endswith("most of all at 'q' (QuantizeLinear)."), report.summary
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_onnx_runtime_may_round_the_input_of_a_product_with_quantised_weights(run, fused):
+    product = "y = com.microsoft.MatMulNBits<K = 128, N = 64, bits = 8, block_size = 128, accuracy_level = 4>(x, q, s)"
+    body = product if fused else "w = DequantizeLinear<axis = 1>(q, s)  y = MatMul(x, w)"
+    weights = {"q": integers(64, 1, 128).view(np.uint8) if fused else integers(128, 64), "s": np.abs(normal(64))}
+    model = parse(f"g (float[4, 128] x) => (float[4, 64] y) {{ {body} }}", 21, ["com.microsoft"], **weights)
+    assert run(model).verdict == "agree"
+    assert run(model, faults=[{"effect": "zero", "nodes": ["y"]}]).findings[0].cause.name == "y"
+
+
+def test_tensorrt_may_not_round_that_input():
+    text = "g (float[4, 128] x) => (float[4, 64] y) { w = DequantizeLinear(q, s)  y = MatMul(x, w) }"
+    x, weights = normal(4, 128), {"q": integers(128, 64), "s": STEP}
+    step = np.abs(x).max(1, keepdims=True) / 127
+    rounded = comparison(text, {"x": np.rint(x / step) * step}, **weights).expected
+    assert worst(comparison(text, {"x": x}, **weights).rate(rounded)) > 2
+    assert worst(comparison(text, {"x": x}, Precision(int8_activations=True), **weights).rate(rounded)) <= 1
+
+
+def test_what_rounded_biases_do_counts_as_typical():
+    """Other noise is injected at several times its real size, and `typical` is scaled down from it."""
+    text = """g (int8[6, 8] q) => (float y) { x = DequantizeLinear(q, step)  w = DequantizeLinear(kernel, step)
+        y = Gemm(x, w, bias) }"""
+
+    def compared(bias):
+        weights = {"step": np.float32(1), "kernel": np.eye(8, dtype=np.int8), "bias": bias}
+        return comparison(text, {"q": integers(6, 8) // 32}, **weights)
+
+    (found,) = compared(normal(8)).rate(compared(np.rint(normal(8))).expected).values()
+    assert found.ratio <= 1
+    assert found.error > 0.1
+    assert found.typical == pytest.approx(found.error)

@@ -20,7 +20,7 @@ from ..core.formats import FP32
 from ..model.case import Case
 from ..model.graph import Graph, Node
 from ..model.values import Value, widen
-from ..reference.bias import bias_steps
+from ..reference.bias import RoundedBiases, bias_steps
 from ..reference.kernels import CannotRun
 from ..reference.noise import Noise, is_exact
 from ..reference.precision import Precision
@@ -116,7 +116,8 @@ class Comparison:
             or (tested and worse_than_zeros(found, expected, actual))
             or (tested and passes_decoy(lambda decoy: self._judge(name, decoy), expected, actual))
         )
-        return dataclasses.replace(found, powerless=powerless)
+        by_biases = relative_error(expected, self._with_rounded_biases[name]) if tested and self._bias_steps else 0
+        return dataclasses.replace(found, powerless=powerless, typical=max(found.typical, by_biases))
 
     def _judge(self, name: str, actual: np.ndarray) -> Judgement:
         expected = self.expected[name]
@@ -162,8 +163,12 @@ class Comparison:
     def _bias_steps(self) -> dict[Node, np.ndarray]:
         return bias_steps(self.judge.rounding, *self._walk[:2])
 
+    @cached_property
+    def _with_rounded_biases(self) -> dict[str, np.ndarray]:
+        return self.rerun(RoundedBiases(self._bias_steps))
+
     def _noisy_run(self) -> dict[str, np.ndarray]:
-        noise = Noise(self.judge.precision, self._runs, self._spare_small, self._bias_steps)
+        noise = Noise(self.judge.precision, self._runs, self._spare_small, self._bias_steps, self._walk[0])
         try:
             noisy = self.rerun(noise)
         except CannotRun:

@@ -10,9 +10,9 @@ from onnx import helper
 
 from ..core.formats import BF16, FP16, FP32, GAIN, TF32, Format
 from ..model import operators
-from ..model.graph import Node
+from ..model.graph import Graph, Node
 from ..model.values import FLOAT32, HALF_TYPES, Value, largest
-from .bias import BIAS_SLOT
+from .bias import BIAS_SLOT, fitted
 from .precision import Precision
 from .walk import Hook
 
@@ -32,7 +32,7 @@ class Noise(Hook):
     """
 
     def __init__(
-        self, precision: Precision, run: int, spare_small: bool, bias_steps: Mapping[Node, np.ndarray]
+        self, precision: Precision, run: int, spare_small: bool, bias_steps: Mapping[Node, np.ndarray], graph: Graph
     ) -> None:
         self.stepped = False
         self.coarsest = FP32
@@ -41,6 +41,7 @@ class Noise(Hook):
         self._sign = -1.0 if run % 2 else 1.0
         self._spare_small = spare_small
         self._bias_steps = bias_steps
+        self._graph = graph
 
     def before(self, node: Node, inputs: list[Value | None]) -> list[Value | None]:
         if node.op_type in operators.MOVES and node.op_type != "MaxPool":
@@ -60,8 +61,10 @@ class Noise(Hook):
     def _input(self, node: Node, slot: int, value: Value, inputs: list[Value | None]) -> np.ndarray:
         data: np.ndarray = value.data
         if slot == BIAS_SLOT and (step := self._bias_steps.get(node)) is not None:
-            step = step if step.shape == data.shape[-1:] else step.max()
-            data = (data + np.copysign(step / 2, self._uniform(data.shape))).astype(data.dtype)
+            data = (data + np.copysign(fitted(step, data) / 2, self._uniform(data.shape))).astype(data.dtype)
+        if slot == 0 and self._precision.int8_activations and self._noisy(value) and _is_n_bits(node, self._graph):
+            step = np.abs(np.nan_to_num(data, posinf=0, neginf=0)).max(-1, keepdims=True) / 127
+            data = (data + self._uniform(data.shape) * step).astype(data.dtype)
         target = _cast_target(node, inputs)
         if target is not None and value.is_float:
             if target.kind in "iu":
@@ -146,6 +149,14 @@ class Noise(Hook):
             factor *= self._sign * min(GAIN * unit, _MOST_NOISE) * 2.0**-31
             factor += 1 + self._sign * bias
             return np.asarray(data * factor.reshape(data.shape))
+
+
+def _is_n_bits(node: Node, graph: Graph) -> bool:
+    """Whether ONNX Runtime may round each row to int8. It fuses a product with quantised weights into MatMulNBits."""
+    if node.op_type == "MatMulNBits":
+        return bool(node.attribute("accuracy_level", 0) > 1)
+    sources = (graph.producer.get(name) for name in node.slots[:2] if node.op_type in ("MatMul", "Gemm"))
+    return [source is not None and source.op_type in operators.DEQUANTIZERS for source in sources] == [False, True]
 
 
 def _cast_target(node: Node, inputs: list[Value | None]) -> np.dtype | None:
