@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,32 +20,33 @@ from bisect_trt.run.task import InterruptibleClock
 
 psutil = pytest.importorskip("psutil")
 CPU = ("--backend", "ort:cpu")
+STALLS = {"effect": "build_error", "nodes": ["n20"], "message": "no", "stall_below": 10}
 
 
-def slow_search(planted, saved, tmp_path, *flags):
+def slow_search(planted, saved, tmp_path):
     """The search is held up once it is down to fewer than about ten nodes."""
-    python = planted({"effect": "build_error", "nodes": ["n20"], "message": "no", "stall_below": 10})
+    python = planted(STALLS)
     (tmp_path / "scratch").mkdir()
     words = [sys.executable, "-m", "bisect_trt", saved(chain(40)), *CPU, "--python", python, "-o", tmp_path / "out"]
     environment = {**os.environ, "TMPDIR": str(tmp_path / "scratch")}
     process = psutil.Popen(
-        [*map(str, words), *flags], stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
+        list(map(str, words)), stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
     )
     while not (tmp_path / "python-0.count").exists() and process.poll() is None:
         time.sleep(0.05)
     return process, process.children(recursive=True)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "Ctrl-C", "Ctrl-C again", "--time-limit=10"], ids=str)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "Ctrl-C", "Ctrl-C again"], ids=str)
 def test_stopping_early_keeps_the_best_repro_and_leaves_nothing_behind(planted, saved, tmp_path, stop):
-    process, children = slow_search(planted, saved, tmp_path, *([stop] if str(stop).startswith("--") else []))
+    process, children = slow_search(planted, saved, tmp_path)
     if stop == "Ctrl-C":
         os.killpg(process.pid, signal.SIGINT)
     elif stop == "Ctrl-C again":
         while process.poll() is None:
             os.killpg(process.pid, signal.SIGINT)
             time.sleep(0.02)
-    elif not isinstance(stop, str):
+    else:
         process.send_signal(stop)
     assert "Traceback" not in process.communicate(timeout=60)[1]
     (finding,) = load_report(tmp_path / "out").findings
@@ -53,6 +55,21 @@ def test_stopping_early_keeps_the_best_repro_and_leaves_nothing_behind(planted, 
     assert children
     assert not any(child.is_running() for child in children)
     assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_the_time_limit_keeps_the_best_repro_and_leaves_nothing_behind(
+    command, cold_processes, planted, saved, tmp_path, monkeypatch
+):
+    """The clock stands still until the search is held up, and then it is past the search's share of the limit."""
+    monkeypatch.setattr(InterruptibleClock, "elapsed", property(lambda _: 900 * (tmp_path / "python-0.count").exists()))
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    others = set(psutil.Process().children())
+    status, _, _ = command(saved(chain(40)), *CPU, "--python", planted(STALLS), "--time-limit=1000", "-o", "out")
+    (finding,) = load_report(tmp_path / "out").findings
+    assert (status, finding.minimal, finding.cause, len(finding.nodes)) == (1, False, None, 10)
+    onnx.checker.check_model(str(tmp_path / "out" / finding.repro))
+    assert (set(psutil.Process().children()) - others, list(scratch.iterdir())) == (set(), [])
 
 
 def test_a_killed_run_takes_its_worker_with_it(planted, saved, tmp_path):
