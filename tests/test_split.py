@@ -1,5 +1,6 @@
 """A split model runs as much as it can in engines, and its script gives the original's outputs on unseen data."""
 
+import contextlib
 import json
 import runpy
 import subprocess
@@ -30,12 +31,13 @@ def split(tmp_path, saved, planted):
         def study(session, bench, samples):
             graph = samples[0].graph
             left_out = [node for node in graph.nodes if node.name in names]
-            session.report.workaround = split_workaround(
+            yield split_workaround(
                 bench, Variant(graph, bench.config), left_out, samples, tmp_path / "out", options.build_only
             )
 
         def execute(task, progress):
-            return Session(task, progress).execute(study)
+            with contextlib.closing(Session(task, progress)) as session:
+                return session.execute(study)
 
         found = bisect_with(execute, saved(model), inputs, tmp_path / "out", options).workaround
         parts = [(part.runs_on, onnx.load(tmp_path / "out" / part.model)) for part in found.parts]
