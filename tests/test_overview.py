@@ -10,7 +10,7 @@ from rich.console import Console
 from test_page import page_of, words
 from test_viewer import drive
 
-from bisect_trt.core.results import SampleResult
+from bisect_trt.core.results import Part, SampleResult, Workaround
 from bisect_trt.report.names import short_names
 from bisect_trt.report.terminal import print_report
 
@@ -79,3 +79,20 @@ def test_the_page_plots_each_sample(tmp_path):
     ]
     dots = page_of(report).findall(".//*[@id='samples']/circle")
     assert (len(dots) < 500, dots[-1].get("class")) == (True, "fault")
+
+
+@pytest.mark.parametrize(
+    ("first", "lead", "place"),
+    [
+        ("tensorrt", "the model split in 2 parts, 1 of them on TensorRT", "part-1.onnx runs on TensorRT"),
+        ("onnxruntime", "none on TensorRT. The whole model runs on ONNX", "part-1.onnx runs on ONNX Runtime"),
+    ],
+)
+def test_every_view_says_where_the_parts_of_a_split_run(tmp_path, first, lead, place):
+    report = faulty(tmp_path)
+    report.workaround = Workaround(True, parts=[Part("part-1.onnx", first), Part("part-2.onnx", "onnxruntime")])
+    printed = io.StringIO()
+    print_report(report, Console(file=printed, width=200))
+    viewer = "".join(look.text for look in drive(report, "v", size=(200, 50)))
+    for text in (printed.getvalue(), " ".join(words(page_of(report)).split()), viewer):
+        assert (lead in text, place in text, "as it is" in text) == (True, True, False)

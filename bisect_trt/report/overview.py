@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ..core.results import Report
 from ..core.text import counted, printable
 from .names import short_names
+from .workaround import is_found, workaround_text
 
 
 def overview(report: Report, name_width: int) -> Iterator[tuple[str, str]]:
@@ -23,8 +24,7 @@ def overview(report: Report, name_width: int) -> Iterator[tuple[str, str]]:
     for diagnosis in report.diagnoses:
         yield "Diagnosis", printable(f"{diagnosis.kind}. {diagnosis.fix}")
     found = report.workaround
-    if found and (found.verified or found.model or found.flags):
-        how = " ".join([found.model or "the model as it is", *(["built with", *found.flags] if found.flags else [])])
-        yield "Workaround", printable(f"{how}, {'verified' if found.verified else 'not verified by a run'}")
+    if found and is_found(found):
+        yield "Workaround", printable(workaround_text(found))
     elif report.findings:
         yield "Workaround", "none was found" if found else "run again with --workaround to look for one"

@@ -19,6 +19,7 @@ from ..core.results import Finding, PrecisionReport, Report, Row, Workaround
 from ..core.text import budget_text, counted, error_text, listing, printable, shape_text
 from .names import short_names
 from .precision import COLUMNS, SIMULATED, measurement_cells, weakly_typed_text
+from .workaround import is_found, latency_text, runtime_of, workaround_text
 
 STATUS_STYLES = {
     "cause": "bold red",
@@ -196,36 +197,16 @@ def _print_precision(precision: PrecisionReport, console: Console) -> None:
 
 
 def _print_workaround(report: Report, workaround: Workaround, console: Console) -> None:
-    if not (workaround.verified or workaround.model):
+    if not is_found(workaround):
         console.print(Text("\nNo workaround was found. Tried:", "bold"))
         _print_indented(console, *workaround.tried)
         return
-    what = [str(report.directory / workaround.model)] if workaround.model else ["the model as it is"]
-    # A plan's layers fill a screen, and are in a file of their own.
     layers = weakly_typed_text(report)
-    flags = [
-        f"{flag.strip(chr(39)).partition('=')[0]}=..." if layers and len(flag) > 60 else flag
-        for flag in workaround.flags
-    ]
-    what += ["built with", *flags] if flags else []
-    state = f" ({proof_text(workaround)})"
-    console.print(Text.assemble(("\nWorkaround: ", "bold"), printable(" ".join(what)), state), soft_wrap=True)
+    what = workaround_text(workaround, report.directory, bool(layers))
+    console.print(Text.assemble(("\nWorkaround: ", "bold"), printable(what)), soft_wrap=True)
+    for part in workaround.parts:
+        console.print(printable(f"  {report.directory / part.model} runs on {runtime_of(part)}"), soft_wrap=True)
     _print_indented(console, *workaround.changes, layers, latency_text(workaround))
-
-
-def proof_text(workaround: Workaround) -> str:
-    if workaround.verified:
-        return "verified"
-    return f"not verified: {'it builds, and ' if workaround.checked == 'build' else ''}it holds on the reference"
-
-
-def latency_text(workaround: Workaround) -> str:
-    if workaround.latency_ms is None:
-        return "Its latency was not measured."
-    before = workaround.original_latency_ms
-    return f"One inference takes {workaround.latency_ms:.3g} ms" + (
-        "; the original does not run." if before is None else f", against {before:.3g} ms before."
-    )
 
 
 def _print_indented(console: Console, *paragraphs: str) -> None:

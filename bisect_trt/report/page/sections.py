@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ...core.results import Diagnosis, Finding, NodeRef, Report, Workaround
 from ...core.text import counted, listing
 from ..overview import overview
-from ..terminal import latency_text, proof_text
 from ..viewer.rows import cause_name
+from ..workaround import is_found, latency_text, leaves_tensorrt, proof_text, runtime_of
 from .drawing import repro_figure
 from .markup import bullets, code, escaped, facts, file_link, paragraph, section
 
@@ -55,14 +55,18 @@ def diagnosis(found: Diagnosis) -> str:
 def workaround(found: Workaround | None) -> str:
     if found is None:
         return ""
-    if not (found.verified or found.model):
+    if not is_found(found):
         return section(
             "No workaround was found", paragraph("Tried:" if found.tried else "Nothing applied."), bullets(found.tried)
         )
-    what = {"Model": file_link(found.model) or "as it is", "Build with": code(" ".join(found.flags))}
+    files = {
+        f"Part {number}": f"{file_link(part.model)} runs on {escaped(runtime_of(part))}"
+        for number, part in enumerate(found.parts, 1)
+    } or {"Model": file_link(found.model) or "as it is"}
+    title = "No workaround on TensorRT: ONNX Runtime runs the whole model" if leaves_tensorrt(found) else "Workaround"
     return section(
-        "Verified workaround" if found.verified else f"Workaround ({proof_text(found)})",
-        facts(what),
+        f"{title} ({proof_text(found)})",
+        facts(files | {"Build with": code(" ".join(found.flags))}),
         bullets([*found.changes, latency_text(found)]),
     )
 
