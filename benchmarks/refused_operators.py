@@ -47,12 +47,20 @@ def exported(case, path):
     return arrays
 
 
-def builds(path):
+def builds(path, tensors):
+    """With a profile of just the shapes of these tensors, or their values where those decide a shape."""
     builder = trt.Builder(LOG)
-    network = builder.create_network(0)
-    parser = trt.OnnxParser(network, LOG)
-    parsed = parser.parse_from_file(str(path))
-    return parsed and builder.build_serialized_network(network, builder.create_builder_config()) is not None
+    network, config = builder.create_network(0), builder.create_builder_config()
+    parser, profile = trt.OnnxParser(network, LOG), builder.create_optimization_profile()
+    if not parser.parse_from_file(str(path)):
+        return False
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            profile.set_shape_input(tensor.name, *[tensors[tensor.name].astype(int).ravel().tolist()] * 3)
+        elif -1 in tensor.shape:
+            profile.set_shape(tensor.name, *[tensors[tensor.name].shape] * 3)
+    config.add_optimization_profile(profile)
+    return builder.build_serialized_network(network, config) is not None
 
 
 def tensors_after(paths, feeds):
@@ -76,7 +84,7 @@ def same(got, wanted):
 
 def outcome(case, folder):
     feeds = exported(case, original := folder / "model.onnx")
-    if builds(original):
+    if builds(original, feeds):
         return "not refused"
     try:
         report = bisect_with(execute, original, feeds or None, folder / "report", OPTIONS)
@@ -88,7 +96,7 @@ def outcome(case, folder):
     if not parts:
         return "not repaired"
     got, wanted = tensors_after([path for path, _ in parts], feeds), tensors_after([original], feeds)
-    if not all(builds(path) for path, side in parts if side == "tensorrt"):
+    if not all(builds(path, got) for path, side in parts if side == "tensorrt"):
         return "does not build"
     if not all(same(got[info.name], wanted[info.name]) for info in case.model.graph.output):
         return "differs"
