@@ -79,6 +79,8 @@ def tensors_after(paths, feeds):
 
 def same(got, wanted):
     """A sequence equals the stack of its items."""
+    if isinstance(wanted, list):
+        return len(got) == len(wanted) and all(map(same, got, wanted))
     return np.shape(got) == np.shape(wanted) and np.allclose(got, wanted, 2e-3, 1e-3, equal_nan=True)
 
 
@@ -112,7 +114,8 @@ def main():
         warnings.simplefilter("ignore")
         cases = node.collect_testcases(None)
     for case in cases:
-        if re.search(given.matching or given.only, case.name) and (given.matching or case.name in listed):
+        tensors = all(info.type.HasField("tensor_type") for info in case.model.graph.input)
+        if tensors and re.search(given.matching or given.only, case.name) and (given.matching or case.name in listed):
             with tempfile.TemporaryDirectory() as folder:
                 counts[result := outcome(case, Path(folder))] += 1
             print(f"{case.name}: {result}", flush=True)

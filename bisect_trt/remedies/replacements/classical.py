@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
 
 from ...model.graph import Graph, Node
 from ..builder import Builder
 from ..rewrite import Tensors, rewrite
+from ..spellings.opsets import with_opset
 
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 # Whether each mode takes the true branch for a feature that is less than the split, equal, greater, or NaN.
@@ -22,10 +21,7 @@ _TAKEN = np.array([[1, 1, 0, 0], [1, 0, 0, 0], [0, 1, 1, 0], [0, 0, 1, 0], [0, 1
 @rewrite("Wrote {} with standard operators.")
 def classical_as_standard(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     matching = [node for node in nodes if node.domain == "ai.onnx.ml" and node.op_type in _FORMS]
-    if matching and "" not in graph.opsets:
-        header = onnx.ModelProto(ir_version=graph.header.ir_version, opset_import=graph.header.opset_import)
-        header.opset_import.add(domain="", version=17)
-        graph = dataclasses.replace(graph, header=header)
+    graph = graph if "" in graph.opsets else with_opset(graph, 17)
     return Builder(graph, tensors).replace(matching, lambda node, b: _FORMS[node.op](node, b))
 
 

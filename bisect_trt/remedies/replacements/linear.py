@@ -24,7 +24,7 @@ _BASIC = {"Add", "Conv", "Flatten", "Gather", "Gemm", "MatMul", "Mul", "ReduceSu
 _BATCHED = {"AveragePool", "Col2Im", "ConvTranspose", "CumSum", "DepthToSpace", "DFT", "SpaceToDepth"}
 
 
-@rewrite("Replaced {}, which only moves or linearly combines its input, with a Gather or a product with constants.")
+@rewrite("Wrote the linear map of {} as a Gather or a product with constants.")
 def linear_by_constants(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     found = {node: match for node in nodes if "" in graph.opsets and (match := _match(graph, node, tensors))}
     by_output = {node.outputs[0]: match for node, match in found.items()}
