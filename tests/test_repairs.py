@@ -185,3 +185,31 @@ def test_a_workaround_has_to_hold_on_every_sample(run):
     report = run(model, samples, faults, workaround=True)
     assert "After that, 'y' (Slice) fails (nonfinite)." in report.workaround.tried
     assert report.workaround.changes[-1].startswith("Replaced the slicing in 'y' with a Gather.")
+
+
+def test_an_embedding_bag_is_repaired_for_any_offsets(repair):
+    model = parse(
+        """g (int64[7] ids, int64[4] offsets) => (float[3, 4] y) {
+            y = Loop(three, yes) <body = b (int64 i, bool c) => (bool go, float[4] bag) {
+                at = Unsqueeze(i, first)  next = Add(at, one)  start = Gather(offsets, at)  end = Gather(offsets, next)
+                some = Slice(ids, start, end, first)  rows = Gather(table, some)
+                bag = ReduceSum<keepdims = 0>(rows, first)  go = Identity(c)
+            }>
+        }""",
+        table=normal(9, 4),
+        three=np.int64(3),
+        yes=np.array(True),
+        first=[0],
+        one=[1],
+    )
+    report = repair(model, {"ids": np.arange(7), "offsets": np.int64([0, 2, 3, 7])})
+    unseen = {"ids": np.arange(7) + 2, "offsets": np.int64([1, 1, 5, 6])}
+    got, wanted = (outputs(path, unseen) for path in (report.directory / "workaround.onnx", model.SerializeToString()))
+    np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
+def test_an_output_that_is_a_sequence_comes_back_stacked(repair):
+    model, x = parse("g (float[3, 4] x) => (seq(float) y) { y = SplitToSequence<keepdims = 0>(x) }"), normal(3, 4)
+    report = repair(model, {"x": x})
+    assert report.workaround.changes[0].startswith("The output 'y' is now one tensor")
+    np.testing.assert_array_equal(outputs(report.directory / "workaround.onnx", {"x": x})[0], x)

@@ -104,6 +104,19 @@ def test_only_a_batch_may_vary(equal, rewritten):
     assert rewritten(linear_by_constants, clamped, *samples) is None
 
 
+def test_a_node_in_a_loop(equal):
+    model = parse(
+        """g (float[N, 1, 10, 1] x, int64 count) => (float[?, 1, 10, 2] y) {
+            y = Loop(count, yes) <body = b (int64 i, bool c) => (bool go, float[1, 10, 2] spectrum) {
+                row = Gather(x, i)  spectrum = DFT(row)  go = Identity(c)
+            }>
+        }""",
+        yes=np.array(True),
+    )
+    samples = [{"x": normal(count, 1, 10, 1), "count": np.array(count)} for count in (3, 5)]
+    assert {"Loop", "DFT"} & operators(equal(linear_by_constants, model, *samples, atol=1e-4, builds=False)) == {"Loop"}
+
+
 def loosened(model):
     """With no size of its inputs declared."""
     for dim in (dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim):
