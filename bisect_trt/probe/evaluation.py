@@ -56,6 +56,10 @@ class Evaluation:
         """The result, which is not kept, so that the sample runs again if it is asked for. A failed build is kept."""
         return self._results.pop(index) if self.result(index).status == "ran" else self._results[index]
 
+    def adopt(self, index: int, result: Result) -> None:
+        """Take a result that was got elsewhere, such as a failed build that would fail again."""
+        self._results[index] = result
+
     def _finish(self) -> None:
         if self._started is not None:
             self._results[self._started[0]] = self._started[1].result

@@ -22,22 +22,30 @@ from ..studies.providers import mark_providers
 from ..studies.safe_profile import profile_advice
 from ..studies.samples import Samples
 from ..studies.search import Faults, Search
+from ..studies.steps.follow import Course
 from ..studies.sweep import Sweep
 from .findings import FindingWriter
 from .session import Session
+from .steps import follow_untouched, unroll
 
 
 def run_studies(budget: Budget | None, session: Session, bench: Bench, cases: Dataset) -> Events:
     bench = dataclasses.replace(bench, judge=dataclasses.replace(bench.judge, budget=budget))
-    return _Bisection(session, bench, cases).run()
+    course = None
+    if loop := (yield from unroll(session.options, bench, cases)):
+        session.describe_sides(bench)
+        course = yield from follow_untouched(session.options, bench, loop)
+        cases = loop.samples(course.suspects if course else None)
+    yield from _Bisection(session, bench, cases, course).run()
 
 
 class _Bisection:
-    def __init__(self, session: Session, bench: Bench, cases: Dataset) -> None:
+    def __init__(self, session: Session, bench: Bench, cases: Dataset, course: Course | None) -> None:
         self._session = session
         self._options = options = session.options
         self._bench = bench
         self._cases = cases
+        self._course = course
         self._outside = UserOutputCheck(bench, options.observed, options.expected, options.engine)
         self._samples = Samples(bench, cases, options.build_only, self._outside.needs_outputs)
         self._sweep = Sweep(bench, self._samples) if options.sweep else None
@@ -66,7 +74,12 @@ class _Bisection:
 
     def _screen(self) -> Events:
         """Put what the screen finds on disk at once. The untouched model may take minutes to confirm it."""
+        course = self._course
+        if course and course.unbuilt:
+            self._samples.untouched.adopt(self._cases.by_size()[0], course.unbuilt)
         investigation = self._samples.prepare()
+        if course and course.steps:
+            return  # The untouched model has run already, and another build could take the place of its engine.
         if investigation.runs and (self._bench.subject.overlaps or investigation.screen.is_worthwhile):
             investigation.screen.run()
             if investigation.screen.wrong:
@@ -92,14 +105,15 @@ class _Bisection:
 
     def _repair_and_go_on(self) -> Events:
         options, samples, directory = self._options, self._samples, self._session.report.directory
-        search = self._search = Search(samples.decisive()[1], self._cases, options.build_only, options.workaround)
+        first, course = samples.decisive()[1], self._course
+        search = self._search = Search(first, self._cases, options.build_only, options.workaround, course)
         for event in search.run(directory):
             yield from self._findings(event.faults) if isinstance(event, Faults) else [event]
         if samples.count("agree") == len(samples.results) and (route := search.route()):
-            for diagnosis in route.check_budget(samples.results):
-                yield diagnosis
-                if options.workaround and route.can_plan:
-                    yield route.hand_back(directory, lost_range=False)
+            diagnoses = route.check_budget(samples.results)
+            yield from diagnoses
+            if (diagnoses or (course and course.drifts)) and options.workaround and route.can_plan:
+                yield route.hand_back(directory, False, course)
 
     def _conclude(self) -> Events:
         search, (index, first) = self._search, self._samples.decisive()

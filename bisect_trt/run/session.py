@@ -40,6 +40,7 @@ from ..report.folder import save_report
 from ..report.junit import clear_junit, write_junit
 from ..report.page import write_page
 from ..studies.events import Event, Events
+from ..studies.steps.carry import Carry
 from .ledger import Ledger
 from .options import pasted_line, saves_timings
 from .task import Task
@@ -172,7 +173,11 @@ class Session:
         bound = [
             dataclasses.replace(spec, dtype=FLOAT_TYPES.get(types.get(spec.name, ""), spec.dtype)) for spec in specs
         ]
-        samples = find_inputs(sources, bound, hints, [TensorSpec.of(info) for info in graph.defaults.values()])
+        carry = Carry.parse(options.carry, graph) if options.carry else None
+        state = [spec for spec in bound if carry and spec.name in carry.sources]
+        optional = [*state, *map(TensorSpec.of, graph.defaults.values())]
+        samples = find_inputs(sources, [spec for spec in bound if spec not in state], hints, optional)
+        samples = carry.with_state(samples) if carry else samples
         if types:
             samples = [StoredSample(stored.name, partial(_in_model_types, stored, specs)) for stored in samples]
         # The path is not resolved: in a Hugging Face cache, the external data lies beside the link.

@@ -24,6 +24,8 @@ from .locate.attribution import in_users_nodes, with_breakdown
 from .locate.investigation import Investigation
 from .mechanism import with_mechanism
 from .precision.route import PrecisionRoute
+from .steps.follow import Course, follow
+from .steps.loop import Step
 from .workaround.checks import NotEqual, problem
 from .workaround.handback import hand_back
 from .workaround.repair import Repairer, Stage
@@ -59,7 +61,7 @@ class Search:
     """`first` is the finished investigation of the untouched model, which may have found nothing.
 
     `faults` are in the user's own nodes. With `workaround`, the slower remedies are tried too, and the model is proved
-    and handed back.
+    and handed back. With the untouched model's `course` through a loop, it has to hold through that loop too.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Search:
         cases: Dataset,
         build_only: bool,
         workaround: bool,
+        course: Course | None = None,
     ) -> None:
         self.faults: list[Fault] = []
         self._route: PrecisionRoute | None = None
@@ -75,6 +78,7 @@ class Search:
         self._cases = cases
         self._build_only = build_only
         self._workaround = workaround
+        self._course = course
         self._until = "run" if first.runs else "build"
         self._sample = first.recording.case
         self._stage = self._original = Stage(
@@ -88,6 +92,7 @@ class Search:
         self._tries = 1
         self._reported: set[Fault] = set()
         self._looked_at: list[Case] = []
+        self._steps_seen: set[Step] = set()
         self._proof: tuple[Probe, list[str]] | None = None
         self.tried = self._repairer.tried
 
@@ -268,6 +273,12 @@ class Search:
         cases = _Chain([self._sample, *ends], self._cases if len(self._cases) > 1 else ())
         probe, case = checks.on_backend(variant, cases, self._tries, until=self._until)
         reason = problem(probe) or "the outputs are as far off as before." * self._is_as_far_off(probe)
+        if not reason and self._course is not None:
+            self._course = follow(self._stage.bench, self._course.loop, variant)
+            if step := next((step for step in self._course.suspects if step not in self._steps_seen), None):
+                self._steps_seen.add(step)
+                self._look_at(self._course.suspects[step])
+                return
         if not reason:
             self._proof = probe, notes
         elif probe.failure is not None and case not in self._looked_at:
@@ -291,16 +302,24 @@ class Search:
     def _hand_back(self, directory: Path) -> Iterator[Event]:
         variant, bench, tried = self._stage.variant, self._stage.bench, self._repairer.tried
         lost = any(fault.blame != "backend" for fault in self.faults)
-        found: Workaround | None = None
+        course, found = self._course, None
+        drifts = course is not None and course.drifts
         if self._left_out:
             if bench.runtime.has_builder:
                 found = split_workaround(
                     bench, variant, self._outside(variant), self._cases, directory, self._build_only
                 )
-        elif (lost or self._proof) and (route := self.route()) and route.can_plan and (lost or route.misses_budget()):
+                if found and found.parts and course:
+                    found.changes.append("The parts were checked on single steps, and not on their own state.")
+        elif (
+            (lost or self._proof)
+            and (route := self.route())
+            and route.can_plan
+            and (lost or drifts or route.misses_budget())
+        ):
             try:
                 notes = self._repairer.checks.on_reference(variant.graph, every_sample=True)
-                found = route.hand_back(directory, lost)
+                found = route.hand_back(directory, lost, course)
                 found.changes[:0] = [*variant.changes, *notes] if found.model else []
             except NotEqual as error:
                 tried.append(f"{' '.join(variant.changes)} On the whole model: {error}")
@@ -310,6 +329,8 @@ class Search:
                 self._evaluation(variant), self._original.variant, probe, notes, self._build_only, directory
             )
             found.original_latency_ms = self._latency and round(self._latency * 1000, 4)
+            if course is not None:
+                course.vouch_for(found)
         found = found or Workaround(False)
         found.tried[:0] = dict.fromkeys(tried)
         if not (found.tried or found.model or found.parts or found.checked):

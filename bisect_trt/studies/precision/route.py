@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from ...compare.accuracy import Budget
@@ -17,8 +18,10 @@ from ...probe.bench import Bench
 from ...reference.kernels import CannotRun
 from ...reference.recording import Recording
 from ..events import Notice
+from ..steps.follow import Course
 from .engines import Engine, Engines
 from .handback import bf16_advice, format_name, hand_back, precision_record
+from .own_state import OwnState
 from .proof import Proof, Prover
 from .repairs import VISIBLE_LOSS, Repairs, flagged_half, held_nodes, own_half
 from .simulation import Margin
@@ -113,9 +116,17 @@ class PrecisionRoute:
         )
         return [Diagnosis("rounding", evidence, fix)]
 
-    def hand_back(self, directory: Path, lost_range: bool) -> Workaround:
-        self._proof = self._prover.prove(self._as_is, False, lost_range=lost_range)
-        return hand_back(directory, self._bench, self._repairs, self._as_is, self._proof)
+    def hand_back(self, directory: Path, lost_range: bool, course: Course | None = None) -> Workaround:
+        """With the model's `course` through a loop, the plan has to hold through that loop too."""
+        own_state = OwnState(self._bench, course.loop, self._repairs, self._prover, course) if course else None
+        prove = partial(
+            self._prover.prove, self._as_is, False, lost_range=lost_range or bool(own_state and own_state.drifts)
+        )
+        self._proof = own_state.prove(prove) if own_state else prove()
+        workaround = hand_back(directory, self._bench, self._repairs, self._as_is, self._proof)
+        if own_state:
+            own_state.vouch_for(workaround)
+        return workaround
 
     def record(self, directory: Path) -> list[PrecisionReport | Notice]:
         """What was measured, if the model's own engine was."""
