@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ...compare.accuracy import Scores
@@ -11,12 +12,15 @@ from ...core.text import counted, error_text, scores_text
 from ...model.case import Case
 from ...model.values import FLOAT16
 from ...probe.bench import Bench
+from ...probe.outcome import Outcome
 from ..events import Agreement, Events, IfStopped, Miss, Notice, Samples, Table
 from ..locate.table import blank_rows
+from ..steps.loop import Loop
 from .calibrate import CalibratedLayers
 from .choice import choices, show
 from .engines import Engine, Engines
 from .handback import bf16_advice, format_name, hand_back, precision_record
+from .own_state import OwnState
 from .proof import Proof, Prover, has_shrunk
 from .repairs import Repairs
 from .simulation import Margin
@@ -30,7 +34,13 @@ class PrecisionStudy:
     """Without `engines`, it rests on the simulation alone. With `build_only`, a plan that builds counts as verified."""
 
     def __init__(
-        self, bench: Bench, repairs: Repairs, engines: Engines | None, directory: Path, build_only: bool = False
+        self,
+        bench: Bench,
+        repairs: Repairs,
+        engines: Engines | None,
+        directory: Path,
+        build_only: bool = False,
+        loop: Loop | None = None,
     ) -> None:
         self._bench = bench
         self._repairs = repairs
@@ -39,6 +49,7 @@ class PrecisionStudy:
         self._simulation = repairs.simulation
         self._prover = Prover(bench, repairs, engines) if engines else None
         self._as_is: Engine | None = None
+        self._own_state = OwnState(bench, loop, repairs, self._prover) if loop else None
 
     def run(self, names: Sequence[str]) -> Events:
         repairs, simulation, prover = self._repairs, self._simulation, self._prover
@@ -62,12 +73,20 @@ class PrecisionStudy:
         yield Samples(samples)
         yield from map(Notice, filter(None, [doubt, self._failure(), None if missed else self._tightness()]))
         yield Miss(summary) if missed else Agreement(summary)
+        if own_state := self._own_state:
+            course = own_state.as_is(engine)
+            yield from (event for event in course.events() if not (missed and isinstance(event, Miss)))
+            if course.outcome is Outcome.WRONG and not missed:
+                missed, summary = True, course.summary
 
         proof, workaround = Proof(), None
         if missed or isinstance(repairs.dequantizer, CalibratedLayers):
-            proof = self._prove(miscomputed)
+            prove = partial(self._prove, miscomputed)
+            proof = own_state.prove(prove) if own_state and not miscomputed else prove()
             workaround = hand_back(self._directory, self._bench, repairs, self._as_is, proof)
             workaround.verified |= self._build_only and workaround.checked == "build"
+            if own_state:
+                own_state.vouch_for(workaround)
             if missed and proof.proposal is None and not miscomputed:
                 yield Miss(f"{summary} {workaround.tried[-1]}")
         record = precision_record(repairs, self._as_is, proof, scores, self._directory)
@@ -81,7 +100,8 @@ class PrecisionStudy:
 
     def _prove(self, miscomputed: bool) -> Proof:
         if self._prover is not None and self._as_is is not None:
-            return self._prover.prove(self._as_is, with_fp32=True, backend_is_wrong=miscomputed)
+            drifts = self._own_state is not None and self._own_state.drifts
+            return self._prover.prove(self._as_is, with_fp32=True, backend_is_wrong=miscomputed, lost_range=drifts)
         self._bench.progress("Choosing what to keep in higher precision")
         return Proof(self._repairs.propose(Margin()), evidence="No backend has built it.")
 
