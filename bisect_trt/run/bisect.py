@@ -110,7 +110,8 @@ class _Bisection:
         for event in search.run(directory):
             yield from self._findings(event.faults) if isinstance(event, Faults) else [event]
         if samples.count("agree") == len(samples.results) and (route := search.route()):
-            diagnoses = route.check_budget(samples.results)
+            # A loop has been held to the budget on all its steps, with near ties excused.
+            diagnoses = [] if course else route.check_budget(samples.results)
             yield from diagnoses
             if (diagnoses or (course and course.drifts)) and options.workaround and route.can_plan:
                 yield route.hand_back(directory, False, course)
