@@ -66,6 +66,7 @@ class Pool:
         """Let two builds run at once, and start processes ahead of their work, since TensorRT takes seconds to load."""
         self.overlap = True
         self.worker("background")
+        self.start_script_early(self.kind.module)  # Which module will load is not yet known, and this is the likeliest.
 
     def worker(self, role: str = "search") -> Worker:
         """The worker in this role, started again if it has ended."""
@@ -82,15 +83,21 @@ class Pool:
             self._workers[role] = worker
         return worker
 
-    def start_script_early(self) -> None:
+    def start_script_early(self, module: str | None = None) -> None:
         if self.overlap and self._standby is None:
-            self._standby = self.script()
+            self._standby = self._start_script(module or self.runtime.module)
 
     def script(self) -> Script:
         """A repro.py that waits for its zip: the one that was started early, if there is one. The caller closes it."""
         script, self._standby = self._standby, None
+        if script is not None and script.module != self.runtime.module:
+            script.close()
+            script = None
+        return script or self._start_script(self.runtime.module)
+
+    def _start_script(self, module: str) -> Script:
         folder = self.scratch / f"script-{next(self._numbers)}"
-        return script or Script(self._python, self.runtime.module, folder, self.clock, self._environment)
+        return Script(self._python, module, folder, self.clock, self._environment)
 
     def abandon(self) -> None:
         """End the jobs in flight, so that the workers' next answers are not stale ones."""

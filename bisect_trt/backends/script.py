@@ -22,6 +22,7 @@ class Script:
     """
 
     def __init__(self, python: str, module: str, folder: Path, clock: Clock, environment: Mapping[str, str]) -> None:
+        self.module = module
         self._folder = folder
         self._clock = clock
         folder.mkdir()

@@ -130,7 +130,11 @@ class Samples:
                 return runs
             self.note(index, probe)
             broken += probe.result.status not in ("ran", "built")
-            if unbuilt or broken == _MOST_BROKEN_RUNS or (probe.result.status == "built" and not self._build_only):
+            if (
+                unbuilt
+                or broken == (1 if self._is_screened_faulty else _MOST_BROKEN_RUNS)
+                or (probe.result.status == "built" and not self._build_only)
+            ):
                 return False
         return not self._build_only
 
