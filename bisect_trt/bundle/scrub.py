@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnxruntime.capi import onnxruntime_pybind11_state
 
 from ..model import operators
 from ..model.case import Case
@@ -207,6 +206,9 @@ def _constant_as_tensor(node: onnx.NodeProto) -> None:
 @functools.cache
 def _public_operators() -> frozenset[str]:
     """ONNX Runtime's list has its own operators and the best known of TensorRT's plugins."""
+    # The reference imports it first, with its telemetry off.
+    from onnxruntime.capi import onnxruntime_pybind11_state
+
     schemas = [*onnx.defs.get_all_schemas(), *onnxruntime_pybind11_state.get_all_operator_schema()]
     return frozenset({*(schema.name for schema in schemas), *operators.QUANTIZERS, *operators.DEQUANTIZERS})
 

@@ -28,7 +28,9 @@ def with_mechanism(fault: Fault, investigation: Investigation) -> Fault:
     layers = investigation.whole.result.layers if investigation.whole else []
     return fault.but(
         engine_layers=engine_layers(fault, investigation.recording.graph, layers),
-        optimizers=_guilty_optimizers(fault, investigation.bench),
+        optimizers=_guilty_optimizers(
+            fault, investigation.bench.with_config(fault.config or investigation.bench.config)
+        ),
     )
 
 

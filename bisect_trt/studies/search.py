@@ -128,7 +128,7 @@ class Search:
                 what = f"{fault.cause!r}" if fault.cause else "the model"
                 reason = fault.failure.message.partition("\n")[0]
                 self._repairer.tried.append(f"After that, {what} fails ({fault.kind}). {reason}".strip())
-            fault = latest.faults[at] = with_mechanism(fault, latest)
+            fault = latest.faults[at] = with_mechanism(fault.but(config=fault.config or latest.bench.config), latest)
             own = fault if latest is first else in_users_nodes(fault, latest, first, self.faults)
             if own is not None and not self._is_harmless(own):
                 if own.cause is not None and not any(own.repeats(known) for known in self.faults):

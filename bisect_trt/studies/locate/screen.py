@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from ...config.build import BuildConfig, changed
 from ...core.progress import suspicion
 from ...model import operators
 from ...model.graph import Node
@@ -53,6 +54,9 @@ class Screen:
         self._bench = bench
         self._cutter = cutter
         self._seen = seen
+        # A misreading is the same in any precision, and in fp32 no overflow hides it.
+        self._wide = bench.with_config(_without_half(bench.config))
+        self._wide_cutter = self._wide.cutter(cutter.recording)
         self._forms: dict[Hashable, _Form] | None = None
         self._tried: set[Hashable] = set()
 
@@ -77,12 +81,12 @@ class Screen:
         if cuts:
             self._bench.progress("Screening one node of each form")
         failing: dict[tuple[str, str], list[_Form]] = {}
-        for node, probe in run_apart(self._bench, cuts):
+        for node, probe in run_apart(self._wide, cuts):
             if probe.failure is not None:
                 self.broken[node] = probe.failure
                 continue
-            probe = self._bench.assess(probe.case, probe.result)
-            if self._is_backends_fault(probe):
+            probe = self._wide.assess(probe.case, probe.result)
+            if _is_backends_fault(self._wide, probe):
                 assert probe.failure is not None
                 failing.setdefault((node.op_type, probe.failure.kind), []).append(forms[keys[node]])
             else:
@@ -104,19 +108,21 @@ class Screen:
                         fault for fault in faults if not needs_new_ends(self._bench, fault, graph, fault.cut.graph)
                     )
 
-    def _is_backends_fault(self, probe: Probe) -> bool:
-        return self._bench.is_wrong(probe) and Locator(self._bench).blame(probe)[0] == "backend"
-
     def _confirmed(self, forms: list[_Form]) -> list[Fault]:
         """The fault, if the first of these nodes is wrong in a build of its own, and that reaches the outputs."""
-        bench, cutter, first = self._bench, forms[0].cutter, forms[0].nodes[0]
-        probe = bench.check(cutter.cut([first]))
-        if not self._is_backends_fault(probe) or (cutter is self._cutter and not self._matters(probe)):
+        bench, recording, first = self._bench, forms[0].cutter.recording, forms[0].nodes[0]
+        probe = bench.check(bench.cutter(recording).cut([first]))
+        if bench.is_wrong(probe) and not _is_backends_fault(bench, probe):
+            bench = self._wide  # It loses range as well, which is another finding.
+            probe = bench.check(bench.cutter(recording).cut([first]))
+        cutter = bench.cutter(recording)
+        if not _is_backends_fault(bench, probe) or (recording is self._cutter.recording and not self._matters(probe)):
             return []
         bench.progress(suspicion(first))
         reducer = Reducer(bench, probe)
         reducer.tries = tries_for(probe.rate)
         faults, _ = Locator(bench).finish(reducer, cutter, [first])
+        faults = [fault.but(config=bench.config) for fault in faults]
         others = sorted((node for form in forms for node in form.nodes if node is not first), key=lambda n: n.position)
         refs, places = [node.ref() for node in others], [[node] for node in others]
         return [fault.also_at(refs, places) if fault.cause is first else fault for fault in faults]
@@ -131,7 +137,7 @@ class Screen:
     def _all_forms(self) -> dict[Hashable, _Form]:
         if self._forms is None:
             self._forms = {}
-            for cutter in self._scopes(self._cutter):
+            for cutter in self._scopes(self._wide_cutter):
                 for node in cutter.graph.ancestors(cutter.graph.output_names):
                     if (key := _form(node, cutter.recording)) is not None:
                         nodes = self._forms.setdefault(key, _Form(cutter)).nodes
@@ -150,7 +156,16 @@ class Screen:
                 }
                 for case in bodies.values():
                     if all(inner.path for inner in case.graph.nodes):
-                        yield from self._scopes(self._bench.cutter(self._bench.record(case)))
+                        yield from self._scopes(self._wide.cutter(self._bench.record(case)))
+
+
+def _is_backends_fault(bench: Bench, probe: Probe) -> bool:
+    return bench.is_wrong(probe) and Locator(bench).blame(probe)[0] == "backend"
+
+
+def _without_half(config: BuildConfig) -> BuildConfig:
+    kept = {name: value for name, row, value in changed(config) if not row.weak or name in ("int8", "fp8")}
+    return BuildConfig(**kept)
 
 
 def _form(node: Node, recording: Recording) -> Hashable | None:

@@ -129,7 +129,7 @@ class Repairer:
         self, remedies: Iterable[Remedy], fault: Fault, stage: Stage, whole: bool, depth: int = 0
     ) -> Iterator[Stage]:
         """The remedies that cure the repro by themselves, then those that do once their own faults are repaired."""
-        bench, hopeful = stage.bench, []
+        bench, hopeful = stage.bench.with_config(fault.config or stage.variant.config), []
         cut = fault.cut
         if fault.cause and fault.cause.path:
             # A cure inside a body has to go through its container.
@@ -168,22 +168,21 @@ class Repairer:
             replaced = not {node.op_type for node in fault.anchors(cut.graph)} & {n.op_type for n in trial.graph.nodes}
             if probe.failure is not None and (replaced or not fault.failure.same(probe.failure)):
                 hopeful.append(variant)
-        places = {node.position[0] for nodes in (cut.graph.nodes, *fault.other_places) for node in nodes}
         for variant in hopeful if depth < _MOST_DEPTH else ():
-            first = {node.position[0] for node in cut.graph.nodes}
-            yield from self._followed_up(stage, stage.after(variant), first, places, cut.dynamic, depth + 1)
+            yield from self._followed_up(fault.but(cut=cut), stage, stage.after(variant), depth + 1)
 
-    def _followed_up(
-        self, before: Stage, stage: Stage, first: set[int], places: set[int], dynamic: bool, depth: int
-    ) -> Iterator[Stage]:
-        """Repair what is still wrong with the nodes at the `first` positions, in all the `places` like it."""
-        bench, graph = stage.bench, stage.variant.graph
-        cut = bench.cutter(stage.recording).cut([n for n in graph.nodes if n.position[0] in first], dynamic=dynamic)
-        probe = bench.check(cut, until=self._until)
+    def _followed_up(self, fault: Fault, before: Stage, stage: Stage, depth: int) -> Iterator[Stage]:
+        """Repair what is still wrong with the nodes that have taken the fault's place, in all its places."""
+        bench, graph = stage.bench.with_config(fault.config or stage.variant.config), stage.variant.graph
+        first = {node.position[0] for node in fault.cut.graph.nodes}
+        places = first | {node.position[0] for nodes in fault.other_places for node in nodes}
+        nodes = [node for node in graph.nodes if node.position[0] in first]
+        probe = bench.check(bench.cutter(stage.recording).cut(nodes, dynamic=fault.cut.dynamic), until=self._until)
         if probe.passed:
             yield stage
-        inner = None if probe.failure is None or bench.subject.builds > self._last_build else _first_fault(bench, probe)
-        if inner is None or inner.cause is None or inner.blame != "backend" or depth > _MOST_DEPTH:
+        affordable = bench.subject.builds <= self._last_build and depth <= _MOST_DEPTH
+        inner = _first_fault(bench, probe) if probe.failure is not None and affordable else None
+        if inner is None or inner.cause is None or inner.blame != "backend":
             return
         anchors = inner.anchors(graph)
         if all(node in before.variant.graph.index for node in anchors):
@@ -191,10 +190,9 @@ class Repairer:
         self.tried.append(f"After that, {inner.cause!r} fails ({inner.kind}).")
         operators = {node.op_type for node in anchors}
         alike = [node for node in graph.nodes if node.position[0] in places and node.op_type in operators]
-        inner = inner.also_at([node.ref() for node in alike], [[node] for node in alike])
-        remedies = rewrites_for(inner, graph, _is_bug(inner, stage))
-        for cured in self._working(remedies, inner, stage, False, depth):
-            yield from self._followed_up(before, cured, first, places, dynamic, depth + 1)
+        inner = inner.but(config=inner.config or fault.config).also_at([n.ref() for n in alike], [[n] for n in alike])
+        for cured in self._working(rewrites_for(inner, graph, _is_bug(inner, stage)), inner, stage, False, depth):
+            yield from self._followed_up(fault, before, cured, depth + 1)
 
     def _at_fixed_sizes(self, fault: Fault, stage: Stage, whole: bool) -> Iterator[Stage]:
         """A rewrite that holds for some shapes only has to refuse the others, so as few sizes as it needs are fixed."""
