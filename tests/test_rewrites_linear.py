@@ -7,7 +7,12 @@ from rewriting import operators, results, seeds, single, spoiled
 
 from bisect_trt.remedies.replacements import probing
 from bisect_trt.remedies.replacements.linear import linear_by_constants
-from bisect_trt.remedies.replacements.windows import deform_by_grid_sample, pool_by_convolution, stft_by_product
+from bisect_trt.remedies.replacements.windows import (
+    deform_by_grid_sample,
+    fold_by_gather,
+    pool_by_convolution,
+    stft_by_product,
+)
 
 pytest_plugins = ["rewriting"]
 
@@ -34,6 +39,26 @@ def test_col2im_with_inf_and_nan(equal, random):
     model, feeds = col2im(random, random.sizes(random.pick(2, 2, 3), 5, 7))
     new = equal(linear_by_constants, model, feeds, {"x": spoiled(random, feeds["x"])}, atol=1e-5)
     assert not {"Col2Im", "MatMul"} & operators(new)
+
+
+@seeds(10)
+def test_col2im_of_any_size(equal, random):
+    rank = random.pick(1, 2, 2, 3)
+    (attributes, kernel), free = window(random, rank), ", ".join("ABC"[:rank])
+    attributes |= {} if rank == 2 else {"dilations": [1] * rank}
+    text = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    model = parse(
+        f"g (float[N, {2 * np.prod(kernel)}, L] x, float[{free}] like) => (float[N, 2, {free}] y)"
+        f"{{ image = Shape(like)  y = Col2Im<{text}>(x, image, block) }}",
+        opset=18,
+        block=kernel,
+    )
+    samples = []
+    for batch in (1, 3):
+        sizes = random.sizes(rank, 5, 10)
+        x = random.floats(batch, 2 * np.prod(kernel), np.prod(positions(sizes, kernel, **attributes)))
+        samples.append({"x": spoiled(random, x), "like": random.floats(*sizes)})
+    assert "Col2Im" not in operators(equal(fold_by_gather, model, *samples, atol=1e-5))
 
 
 @seeds(4)

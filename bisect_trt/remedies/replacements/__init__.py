@@ -24,7 +24,7 @@ from .sequences import sequences_as_tensors
 from .slice_by_gather import slice_by_gather
 from .sort_nms_rows import sort_nms_rows
 from .split_top_k import split_top_k
-from .windows import deform_by_grid_sample, pool_by_convolution, stft_by_product
+from .windows import deform_by_grid_sample, fold_by_gather, pool_by_convolution, stft_by_product
 
 REWRITES = (
     sort_nms_rows,
@@ -57,5 +57,6 @@ REWRITES = (
     lift_conv_to_2d,
     slice_by_gather,
     linear_by_constants,
+    fold_by_gather,
     pad_non_zero,
 )

@@ -15,7 +15,9 @@ from ..rewrite import Tensors, is_breakdown, replaced, rewrite
 _MOST_UNROLLED_NODES = 4096
 
 
-@node_rewrite("Loop", "Made {} keep its state once its condition is false.")
+@node_rewrite(
+    "Loop", "Made {} keep its state once its condition is false.", suits=lambda fault: not is_breakdown(fault)
+)
 def guard_loop(node: gs.Node, b: Builder) -> list[gs.Variable] | None:
     """For a Loop that its condition ends, and that stacks nothing. TensorRT 8.6 runs its body once too often."""
     body, (_, condition) = node.attrs["body"], b.inputs(node, 2)

@@ -1,4 +1,4 @@
-"""Operators that slide a window over their input, at any sizes: pools, STFT and DeformConv."""
+"""Operators that slide a window over their input, at any sizes: pools, Col2Im, STFT and DeformConv."""
 
 from __future__ import annotations
 
@@ -41,6 +41,35 @@ def pool_by_convolution(node: gs.Node, b: Builder) -> gs.Variable | None:
         ones = b.Expand(b.constant(1, x.dtype), b.Concat([1, 1], counted, axis=0))
         result = b.Div(summed(planes, pads + extra), summed(ones, extra if counts_pads else pads + extra))
     return b.Reshape(result, b.Concat(b.size(x, [0, 1]), b.size(result, spatial), axis=0))
+
+
+@node_rewrite("Col2Im", "Replaced {} with Gathers of the patches that cover each pixel, worked out as it runs.")
+def fold_by_gather(node: gs.Node, b: Builder) -> gs.Variable | None:
+    """For an image whose size varies. The windows' grid is a product of axes, so they are folded one at a time."""
+    attrs, (x, image, block) = node.attrs, node.inputs
+    if (given := b.value(block)) is None or x.shape[1] is None or len(kernel := given.tolist()) > 3:
+        return None
+    rank, size = len(kernel), math.prod(kernel)
+    strides, dilations = (attrs.get(name, [1] * rank) for name in ("strides", "dilations"))
+    # With dilations in other than two dimensions, ONNX Runtime does not follow ONNX's definition.
+    if rank != 2 and max(dilations) > 1:
+        return None
+    pads, reach = np.reshape(attrs.get("pads", [0, 0] * rank), (2, -1)), np.subtract(kernel, 1) * dilations + 1
+    counts = b.Add(b.Div(b.Add(image, pads.sum(0) - reach), strides), 1)
+    result = b.Reshape(x, b.Concat([-1, *kernel], counts, axis=0))
+    result = b.Transpose(result, perm=[0, *(1 + axis + offset for axis in range(rank) for offset in (0, rank))])
+    result = b.Reshape(result, b.Concat([-1], b.Mul(counts, kernel), axis=0))
+    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True)):
+        count, along = b.Gather(counts, axis), [-1, math.ceil(reach[axis] / stride)] + [1] * (rank - axis - 1)
+        pixels = b.Unsqueeze(b.Add(b.Range(0, b.Gather(image, axis), 1), pads[0, axis]), axes=[1])
+        windows = b.Sub(b.Div(pixels, stride), np.arange(along[1]))
+        offsets = b.Sub(pixels, b.Mul(windows, stride))
+        taps = b.Div(offsets, dilation)
+        covers = b.And(b.Equal(b.Mul(taps, dilation), offsets), b.Less(taps, kernel[axis]))
+        covers = b.And(covers, b.And(b.Greater(windows, -1), b.Less(windows, count)))
+        terms = b.Gather(result, b.Where(covers, b.Add(b.Mul(taps, count), windows), 0), axis=axis + 1)
+        result = b.ReduceSum(b.Where(b.Reshape(covers, along), terms, 0), axes=[axis + 2], keepdims=0)
+    return b.Reshape(result, b.Concat([-1, x.shape[1] // size], image, axis=0))
 
 
 @node_rewrite("STFT", "Replaced {} with a Gather of its frames, and their product with the Fourier matrix.")
