@@ -116,6 +116,11 @@ def test_only_the_layer_that_int8_breaks_stays_in_float(study):
     assert relative_error(output(model, images(1)[0]), output(report.directory / "fp16.onnx", images(1)[0])) < 1e-2
 
 
+def test_a_layer_that_the_flags_hold_in_fp32_is_not_quantised(study):
+    report = study(network(spike=300), images(16), layer_precisions="narrow:fp32", **INT8)
+    assert (report.exit_status, report.workaround.changes) == (0, ["Quantised 4 layers to INT8."])
+
+
 def test_a_stepped_score_is_met_too(study):
     report = study(network(spike=300), images(24), **INT8 | {"accuracy": ["top1=0.85"]})
     assert (next(iter(kept(report))), report.precision.error_after >= 0.85) == ("narrow", True)

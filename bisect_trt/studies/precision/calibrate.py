@@ -56,12 +56,15 @@ class _Operand:
 
 
 class CalibratedLayers(Dequantizer):
-    """Every other sample calibrates, and the rest are held out. `method` says where the ranges end."""
+    """Every other sample calibrates, and the rest are held out. `method` says where the ranges end.
 
-    def __init__(self, simulation: Simulation, graph: Graph) -> None:
+    The nodes that the flags have `held` in fp32 are left alone.
+    """
+
+    def __init__(self, simulation: Simulation, graph: Graph, held: Collection[str] = ()) -> None:
         super().__init__(simulation)
         self.truth, self.origins = flatten(at_least_opset(graph, _FIRST_PER_CHANNEL_OPSET))
-        self._layers = dict(_layers(self.truth))
+        self._layers = {name: operands for name, operands in _layers(self.truth) if name not in held}
         self.removable = list(self._layers)
         count = len(simulation.given)
         self.calibrating = range(0, count, max(2, count // _MOST_CALIBRATING))
@@ -161,8 +164,8 @@ def _ends(operand: _Operand, peak: np.ndarray) -> dict[str, np.ndarray]:
     return {f"{operand.name}/scale": scale, f"{operand.name}/zero": np.zeros(scale.shape, np.int8)}
 
 
-def has_layers(graph: Graph) -> bool:
-    return any(_layers(flatten(graph)[0]))
+def has_layers(graph: Graph, held: Collection[str]) -> bool:
+    return any(name not in held for name, _ in _layers(flatten(graph)[0]))
 
 
 def _layers(graph: Graph) -> Iterator[tuple[str, list[_Operand]]]:

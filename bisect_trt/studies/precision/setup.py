@@ -36,18 +36,17 @@ def simulate(bench: Bench, cases: Sequence[Case], budget: Budget, float_model: G
     _check_formats(graph, config, float_model)
     if any(proto.op_type in operators.RANDOM for proto in graph.reached(node.proto for node in graph.nodes)):
         raise Untellable("The model draws random numbers, so no two runs agree. Export it with those as inputs.")
-    own, flagged = own_half(graph), flagged_half(config)
+    own, flagged, held = own_half(graph), flagged_half(config), held_nodes(config, graph)
     dequantizer: Callable[[Simulation], Dequantizer] | None = None
     if graph.quantized:
         dequantizer = partial(GivenPairs, graph=graph, float_model=float_model)
     elif config.int8:
-        _check_calibration(graph, cases)
-        dequantizer = partial(CalibratedLayers, graph=graph if own is None else to_fp32(graph))
+        _check_calibration(graph, cases, held)
+        dequantizer = partial(CalibratedLayers, graph=graph if own is None else to_fp32(graph), held=held)
     half = next((dtype for dtype in (flagged, own) if dtype is not None), None if dequantizer else FLOAT16)
     typed = own is not None and own == half and (graph.quantized or not config.int8)
     bench.progress("Simulating the model")
     try:
-        held = held_nodes(config, graph)
         repairs = Repairs(bench.reference, cases, budget, half, held, typed, dequantizer, bench.progress)
     except RunFailed as error:
         raise InputError(
@@ -83,13 +82,13 @@ def _check_formats(graph: Graph, config: BuildConfig, float_model: Graph | None)
         raise InputError(f"The model is quantised to {' and '.join(formats)}. Drop --int8, or give the float model.")
 
 
-def _check_calibration(graph: Graph, cases: Sequence[Case]) -> None:
+def _check_calibration(graph: Graph, cases: Sequence[Case], held: Sequence[str]) -> None:
     if len(cases) < 2:
         raise InputError(
             "--int8 calibrates on half of the samples and checks the result on the rest, so it needs at least two. "
             "Give real data with --input, such as a folder with a few dozen samples."
         )
-    if not has_layers(graph):
+    if not has_layers(graph, held):
         raise InputError(
             "The model has no Conv, ConvTranspose, Gemm or MatMul outside a body to quantise. Drop --int8."
         )

@@ -7,7 +7,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import helper
 
 from ...model import operators
 from ...model.graph import Node
@@ -78,7 +77,7 @@ class Survey(Hook):
         source = self.ranges.get(node.slots[0]) if node.slots and node.op_type in (*operators.MOVES, "Cast") else None
         if node.op_type == "Softmax" or (source and source.shares):
             self.ranges[node.outputs[0]].shares = True
-        if not self.decided.isdisjoint(node.inputs) or _decides(node, inputs):
+        if not self.decided.isdisjoint(node.inputs) or _decides(node, inputs, outputs):
             self.decided.update(node.outputs)
         if outputs and outputs[0].is_tensor:
             self.most_bytes = max(self.most_bytes, outputs[0].data.nbytes)
@@ -110,10 +109,12 @@ def _is_whole(array: np.ndarray) -> bool:
     return np.array_equal(array, np.rint(array))
 
 
-def _decides(node: Node, inputs: list[Value | None]) -> bool:
-    floats = (value.data for value in inputs if value and value.is_float)
-    to_float = node.op_type == "Cast" and "float" in helper.tensor_dtype_to_np_dtype(node.attribute("to")).name
-    return bool(node.bodies) or (node.op_type in operators.STEPS and not to_float and not all(map(_is_whole, floats)))
+def _decides(node: Node, inputs: list[Value | None], outputs: list[Value]) -> bool:
+    """Whether it may turn fractions into whole numbers."""
+    if node.bodies or node.op_type in operators.READS_SHAPE:
+        return bool(node.bodies)
+    steps = not all(value.is_float for value in outputs) or (node.op_type in operators.STEPS and node.op_type != "Cast")
+    return steps and not all(_is_whole(value.data) for value in inputs if value and value.is_float)
 
 
 def _terms(node: Node, arrays: list[np.ndarray], output: np.ndarray) -> int:
