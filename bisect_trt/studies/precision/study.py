@@ -81,7 +81,7 @@ class PrecisionStudy:
 
         proof, workaround = Proof(), None
         if missed or isinstance(repairs.dequantizer, CalibratedLayers):
-            prove = partial(self._prove, miscomputed)
+            prove = partial(self._prove, missed, miscomputed)
             proof = own_state.prove(prove) if own_state and not miscomputed else prove()
             workaround = hand_back(self._directory, self._bench, repairs, self._as_is, proof)
             workaround.verified |= self._build_only and workaround.checked == "build"
@@ -98,12 +98,16 @@ class PrecisionStudy:
         record.explanation += bf16_advice(repairs)
         yield self._table(proof, worst, samples[worst].name)
 
-    def _prove(self, miscomputed: bool) -> Proof:
+    def _prove(self, missed: bool, miscomputed: bool) -> Proof:
+        """A calibration that meets the budget as it is was fitted to no held-out sample, so it needs no margin."""
+        margin = Margin() if missed else Margin(gain=1.0)
         if self._prover is not None and self._as_is is not None:
+            if not missed and self._prover.last is None:
+                self._prover.attempt(margin)
             drifts = self._own_state is not None and self._own_state.drifts
             return self._prover.prove(self._as_is, with_fp32=True, backend_is_wrong=miscomputed, lost_range=drifts)
         self._bench.progress("Choosing what to keep in higher precision")
-        return Proof(self._repairs.propose(Margin()), evidence="No backend has built it.")
+        return Proof(self._repairs.propose(margin), evidence="No backend has built it.")
 
     def _stopped(self) -> Events:
         """The best plan so far, unless its engine has missed the budget, and the ranking as far as it got."""
