@@ -133,12 +133,15 @@ def test_the_repro_is_a_pair_that_parts_in_the_same_way(diff):
     assert causes(diff(folder / "good.onnx", folder / "other.onnx", folder / "inputs.npz")) == ["A"]
 
 
-NORM = "p{0} = Mul({1}, {1})  m{0} = ReduceMean<axes = [-1]>(p{0})  r{0} = Sqrt(m{0})  n{0} = Div({1}, r{0})"
+NORM = "p{0} = Mul({1}, {1})  m{0} = ReduceMean<axes = [-1]>(p{0})  e{0} = Add(m{0}, eps)"
+NORM += "  r{0} = Sqrt(e{0})  n{0} = Div({1}, r{0})"
 NORMS = f"{NORM.format(1, 'h')}  g = Mul(n1, gain)  {NORM.format(2, 'g')}"
 
 
 def norms(half, gain):
-    model = net(f"h = Cast<to = {10 if half else 1}>(x)  {NORMS}  y = Cast<to = 1>(n2)", gain=gain)
+    model = net(
+        f"h = Cast<to = {10 if half else 1}>(x)  {NORMS}  y = Cast<to = 1>(n2)", gain=gain, eps=gain.dtype.type(1e-6)
+    )
     for node in model.graph.node:
         scopes = ["", f"block.{node.name[-1]}.norm", node.name]
         node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(scopes))
@@ -188,8 +191,8 @@ def test_quantisation_does_not_excuse_an_edit(diff):
 
 
 def test_channels_in_another_layout_are_matched(diff, tmp_path, saved):
-    text = "g (float[1, 16, 6, 6] x) => (float[1, 16, 2, 2] y) { c = Conv(x, w)  a = Relu(c)  y = Conv(a, w) }"
-    good = saved(parse(text, w=normal(16, 16, 3, 3)))
+    text = "g (float[1, 20, 6, 6] x) => (float[1, 20, 2, 2] y) { c = Conv(x, w)  a = Relu(c)  y = Conv(a, w) }"
+    good = saved(parse(text, w=normal(20, 20, 3, 3)))
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 3
     onnxruntime.InferenceSession(good, options, ["CPUExecutionProvider"])

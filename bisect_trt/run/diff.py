@@ -223,7 +223,7 @@ class _Diff:
             verified,
             blame=place.blame,
             notes=notes,
-            message=place.message,
+            message=place.stretch.run.failure,
             nodes=[node.ref() for node in place.stretch.nodes if node.op_type != "Constant"],
             also=[item.cause.ref() for item in group[1:]],
             category="precision" if lost else "export",

@@ -7,6 +7,8 @@ side's own inputs, and a match deep in a 16-bit or quantised model is as tight a
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -23,7 +25,7 @@ from ...probe.comparison import Judge
 from ...probe.outcome import Outcome
 from ...reference.recording import Recording
 from ...reference.rounding import HalfRounding, rounded
-from .lookalikes import Layout, Lookalikes, image_layouts
+from .lookalikes import Layout, Lookalikes, image_layouts, is_varied
 from .sides import RealRecording
 from .stretch import PLAINLY_WRONG, Stretch, is_close, is_quantized
 
@@ -31,6 +33,7 @@ from .stretch import PLAINLY_WRONG, Stretch, is_close, is_quantized
 _MOST_UNITS = 100
 # Nor is one that has inherited a difference which the envelope refused, until that has shrunk by this much.
 _SHRINKAGE = 4
+_SELECTS = ("Abs", "Clip", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Where")
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,8 @@ class Alignment:
             self.put(name, Match(name, Layout(array.shape)))
 
     def copy(self) -> Alignment:
-        twin = object.__new__(Alignment)
-        vars(twin).update(vars(self), matches=dict(self.matches), claims=self.claims.copy())
+        twin = copy.copy(self)
+        twin.matches, twin.claims = self.matches.copy(), self.claims.copy()
         return twin
 
     def put(self, name: str, match: Match | None) -> None:
@@ -114,9 +117,35 @@ class Alignment:
             return theirs.admits(match.layout.to_good(actual).reshape(expected.shape))
         return outcome
 
+    def wrong_outputs(self) -> list[str]:
+        """One that a file of tensors lacks is worth a search too, while the file has tensors that nothing matches."""
+        good = self.good.graph
+        spare = not good.nodes and not all(self.claims[name] for name in good.weights)
+        names = [*self.ends, *(self.graph.output_names if spare else ())]
+        return [name for name in names if name not in self.matches and self.other.outline(name)[1] is not None]
+
+    def is_evidence(self, name: str) -> bool:
+        """Whether a tensor has a match that took a computation, and can be no accident."""
+        match = self.matches.get(name)
+        if match is None or match.pinned or not computes(self.graph.producer[name]):
+            return False
+        return is_varied(self.good.lookup(match.partner).data)
+
+    def after(self, name: str) -> Iterator[Node]:
+        """The nodes that depend on a tensor, in order."""
+        reached = {name}
+        for node in itertools.islice(self.graph.nodes, self.graph.index[self.graph.producer[name]], None):
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+                yield node
+
+    def sources(self, nodes: Iterable[Node]) -> list[str]:
+        """The partners of what these nodes read."""
+        return [self.matches[name].partner for node in nodes for name in node.inputs if name in self.matches]
+
     def followers(self, node: Node) -> list[str]:
         """What the good model computes from the partners of a node's inputs, its own operator first."""
-        partners = [self.matches[name].partner for name in node.inputs if name in self.matches]
+        partners = self.sources([node])
         users = [self.good.graph.consumers.get(partner, ()) for partner in partners]
         # A size or a mask may have hundreds of readers, so the input with the fewest speaks for all.
         found = min(filter(None, users), key=len, default=())
@@ -126,8 +155,12 @@ class Alignment:
     def layouts(self, node: Node, array: np.ndarray) -> Iterator[Layout]:
         yield Layout(array.shape)
         sources = (self.matches.get(name) for name in node.inputs)
-        if "Conv" in node.op_type or any(match and not match.layout.plain for match in sources):
-            yield from image_layouts(array.shape)
+        if (
+            "Conv" in node.op_type
+            or "nchwc" in node.domain
+            or any(match and not match.layout.plain for match in sources)
+        ):
+            yield from image_layouts(array)
 
     def find(self, node: Node, name: str, value: Value, refused: float) -> Match | float:
         """A tensor's match or, if it has none, the error that its readers inherit as `refused`."""
@@ -216,9 +249,6 @@ def computes(node: Node) -> bool:
     """Whether a node makes new values, rather than copy, rearrange or convert those that it gets."""
     copies = node.op_type in operators.MOVES and node.op_type not in _SELECTS
     return not (copies or node.op_type in ("Cast", "CastLike") or operators.is_quantizing(node))
-
-
-_SELECTS = ("Abs", "Clip", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Where")
 
 
 def _same(good: Value, value: Value) -> bool:

@@ -22,34 +22,46 @@ _RESOLUTION = 1e-6
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor of `shape` has the good one's values in order, once it is reshaped to `split` and transposed."""
+    """A tensor of `shape` has the good one's values in order, once it is reshaped to `split` and transposed.
+
+    Its last `padding` channels only fill a block.
+    """
 
     shape: Shape
     split: Shape = (-1,)
     order: tuple[int, ...] = (0,)
+    padding: int = 0
 
     @property
     def plain(self) -> bool:
         return len(self.order) == 1
 
     def to_good(self, array: np.ndarray) -> np.ndarray:
-        return array if self.plain else array.reshape(self.split).transpose(self.order)
+        array = array if self.plain else array.reshape(self.split).transpose(self.order)
+        return array.reshape(self.shape)[:, : -self.padding] if self.padding else array
 
     def from_good(self, array: np.ndarray) -> np.ndarray:
+        if self.padding:
+            array = np.pad(
+                array.reshape(self.shape[0], -1, *self.shape[2:]), [(0, 0), (0, self.padding), (0, 0), (0, 0)]
+            )
         if not self.plain:
             array = array.reshape([self.split[axis] for axis in self.order]).transpose(np.argsort(self.order))
         return array.reshape(self.shape)
 
 
-def image_layouts(shape: Shape) -> Iterator[Layout]:
-    """Converters move the channels of convolutions last or first, and ONNX Runtime into blocks."""
-    if len(shape) == 4 and all(shape):
-        batch, channels, height, width = shape
-        yield Layout(shape, shape, (0, 3, 1, 2))
-        yield Layout(shape, shape, (0, 2, 3, 1))
-        for block in (8, 16):
-            if not channels % block:
-                yield Layout(shape, (batch, channels // block, height, width, block), (0, 1, 4, 2, 3))
+def image_layouts(array: np.ndarray) -> Iterator[Layout]:
+    """Converters move the channels of convolutions last or first, and ONNX Runtime into blocks, which zeros fill."""
+    if array.ndim != 4 or not array.size:
+        return
+    batch, channels, height, width = shape = array.shape
+    yield Layout(shape, shape, (0, 3, 1, 2))
+    yield Layout(shape, shape, (0, 2, 3, 1))
+    for block in (size for size in (8, 16) if not channels % size):
+        split = batch, channels // block, height, width, block
+        last = array.reshape(split)[:, -1]
+        paddings = [padding for padding in range(0, block, 4) if not last[..., block - padding :].any()]
+        yield from (Layout(shape, split, (0, 1, 4, 2, 3), padding) for padding in paddings)
 
 
 class Lookalikes:

@@ -27,7 +27,7 @@ KEEP_IN_FP32 = "Keep these nodes in fp32. `bisect-trt precision` on the fp32 mod
 def effect(place: Place, counterpart: str) -> str:
     """How the stretch's result differs from the good side's, which `counterpart` names."""
     if place.actual is None:
-        return f"it fails where the other side gives {counterpart}: {place.message}"
+        return f"it fails where the other side gives {counterpart}: {place.stretch.run.failure}"
     shapes = f"has the shape {shape_text(place.actual.shape)}, not the {shape_text(place.expected.shape)} of"
     how = {"zero": "has zeros in place of", "nonfinite": "has NaN or infinity in place of", "shape": shapes}
     return f"its result {how.get(place.kind, f'is {error_text(place.error)} off')} {counterpart}"
@@ -43,7 +43,8 @@ def where(place: Place) -> str:
 def lost_range(places: Sequence[Place]) -> str:
     """To follow the model's name."""
     first, *others = places
-    half = "bf16" if any(value.dtype == BFLOAT16 for value in first.stretch.values.values()) else "fp16"
+    read = [first.stretch.lookup(name).dtype for name in first.stretch.nodes[0].inputs]
+    half = "bf16" if BFLOAT16 in read else "fp16"
     peak = largest(first.expected)
     size = f", where the values reach {peak:.2g}" if half == "fp16" and peak > FP16_MAX else ""
     again = f" It does so in {modules_text(place.cause.ref() for place in places)}." if others else ""

@@ -13,7 +13,7 @@ from ...compare.metrics import relative_error
 from ...core.formats import GAIN
 from ...model import operators
 from ...model.graph import Graph, Node
-from ...model.values import Value
+from ...model.values import HALF_TYPES, Value
 from ...probe.comparison import Comparison, Judge
 from ...probe.outcome import Outcome
 from ...reference.kernels import CannotRun
@@ -27,6 +27,15 @@ _MASK = 1e4
 PLAINLY_WRONG = 0.3
 
 
+@dataclass
+class Run:
+    """There is no `result` after a `failure`. `first_infinite` is the first node to give inf or NaN in 16 bits."""
+
+    result: np.ndarray | None = None
+    first_infinite: Node | None = None
+    failure: str = ""
+
+
 @dataclass(frozen=True)
 class Stretch:
     """`nodes` compute the tensor `name` from what `lookup` has."""
@@ -38,19 +47,22 @@ class Stretch:
     name: str
 
     @cached_property
-    def values(self) -> dict[str, Value]:
-        """What it gives with real 16-bit rounding, and the first tensor on the way that is not finite."""
-        found: dict[str, Value] = {}
-        for _, outputs in self.judge.rounding.walk(self.graph, self.nodes, self.lookup, HalfRounding()):
-            for name, value in outputs.items():
-                if name == self.name or (not found and value.is_float and not np.isfinite(value.data).all()):
-                    found[name] = value
+    def run(self) -> Run:
+        """With real 16-bit rounding."""
+        found = Run()
+        try:
+            for node, outputs in self.judge.rounding.walk(self.graph, self.nodes, self.lookup, HalfRounding()):
+                floats = (value for value in outputs.values() if value.is_float and value.dtype in HALF_TYPES)
+                if found.first_infinite is None and not all(np.isfinite(value.data).all() for value in floats):
+                    found.first_infinite = node
+                found.result = outputs[self.name].data if self.name in outputs else found.result
+        except CannotRun as error:
+            found.failure = str(error)
         return found
 
     @property
-    def result(self) -> np.ndarray:
-        """Raises CannotRun if a node rejects its inputs."""
-        return self.values[self.name].data
+    def result(self) -> np.ndarray | None:
+        return self.run.result
 
     def admits(self, *arrays: np.ndarray) -> Outcome:
         """Whether rounding and quantisation in these nodes can take their exact result to each of the arrays."""

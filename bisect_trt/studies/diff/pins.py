@@ -1,0 +1,133 @@
+"""Find the good side's counterpart of the first wrong tensor, though their values differ and their names may.
+
+A candidate is put to the test: the tensor is given its values, and if it is the right one, what follows matches again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterator
+
+import numpy as np
+
+from ...compare.metrics import relative_error
+from ...model.graph import Node
+from ...model.origin import module_of
+from ...model.values import is_packed
+from .alignment import Alignment, Match, computes
+from .lookalikes import Layout
+
+_MOST_TRIALS = 300
+_CANDIDATES = 3
+# How many nodes after a pin are run to test it, when the good side is a model and when it is a few of its tensors.
+_LOOKAHEAD, _SPARSE_LOOKAHEAD = 32, 256
+# A pin's support is the number of new matches that it brings. Two kinds of weaker evidence count for less than one.
+_CONVINCING, _BY_WIRING, _ONE_NODE_EARLY = 4, 0.75, 0.5
+
+
+def first_pin(alignment: Alignment, stale: Container[Node]) -> tuple[str, Match] | None:
+    """The first tensor on the way to a wrong output that has a counterpart. The search ends at a `stale` node."""
+    wrong, trials = alignment.wrong_outputs(), 0
+    for node in alignment.graph.ancestors(wrong, (firm := _firm(alignment) if wrong else set()).__contains__):
+        if node in stale:
+            return None
+        for name in node.outputs if node.op_type != "Constant" else ():
+            if name in alignment.ends and name in wrong:
+                return name, Match(name, Layout(alignment.good.outline(name)[1] or ()), pinned=True)
+            dtype, shape = alignment.other.outline(name)
+            if name in firm or shape is None or is_packed(dtype) or trials > _MOST_TRIALS:
+                continue
+            best, most = None, 0.0
+            for candidate in _candidates(alignment, node, name):
+                trials += 1
+                support = max(_support(alignment, name, candidate), _BY_WIRING * _is_twin(alignment, name, candidate))
+                best, most = (candidate, support) if support > most else (best, most)
+                if most >= _CONVINCING:
+                    break
+            if best:
+                return name, best
+    return None
+
+
+def _firm(alignment: Alignment) -> set[str]:
+    """The matches that show their node to be right.
+
+    A constant or a copy of another tensor does not, since its node may do too little. Nor does a mere change of shape.
+    """
+    firm, taken = set(alignment.other.case.feeds), set(alignment.other.case.feeds)
+    for name, node in alignment.graph.producer.items():
+        if match := alignment.matches.get(name):
+            reshaped = match.layout.plain and match.layout.shape != alignment.good.outline(match.partner)[1]
+            own = match.partner not in taken and _is_computed(alignment, match.partner)
+            if match.pinned or name in alignment.ends or (own and (computes(node) or not reshaped)):
+                firm.add(name)
+            taken.add(match.partner)
+    return firm
+
+
+def _candidates(alignment: Alignment, node: Node, name: str) -> Iterator[Match]:
+    actual, floats = alignment.stretch(name).result, "float" in alignment.other.outline(name)[0].name
+    for partner in dict.fromkeys(_roles(alignment, node, name, actual)):
+        value, twin = alignment.good.lookup(partner), alignment.good.graph.producer.get(partner)
+        if not value.is_tensor or value.is_float != floats:
+            continue
+        same_operator = twin is not None and twin.op_type == node.op_type
+        if actual is None or partner == name or (same_operator and value.data.shape != actual.shape):
+            yield Match(partner, Layout(value.data.shape), pinned=True)
+        elif value.data.size == actual.size and not np.array_equal(value.data.reshape(-1), actual.reshape(-1)):
+            layouts = (item for item in alignment.layouts(node, actual) if not item.padding)
+            layout = min(layouts, key=lambda item: relative_error(item.from_good(value.data), actual))
+            yield Match(partner, layout, pinned=True)
+
+
+def _roles(alignment: Alignment, node: Node, name: str, actual: np.ndarray | None) -> list[str]:
+    """The good tensors that may have this one's role: by wiring, by name, by likeness, and by coming next."""
+    lookalikes, known = alignment.lookalikes, alignment.matches.get(name)
+
+    def is_free(partner: str) -> bool:
+        claims = alignment.claims[partner] - bool(known and known.partner == partner)
+        return partner in lookalikes.position and not claims and _is_computed(alignment, partner)
+
+    # Hooks save a module's result under the module's name.
+    names = list(filter(is_free, [*alignment.followers(node)[: 2 * _CANDIDATES], name, module_of(node.proto)]))
+    if known is not None or actual is None:
+        return names
+    start = max(map(lookalikes.position.__getitem__, alignment.sources(alignment.stretch(name).nodes)), default=-1)
+    for peers in (lookalikes.nearest(actual), (p for p in lookalikes.peers(actual) if lookalikes.position[p] > start)):
+        names += itertools.islice(filter(is_free, peers), _CANDIDATES)
+    # A node that the good model lacks should have left its input as it was.
+    return names + (alignment.sources([node]) if alignment.good.graph.nodes else [])
+
+
+def _is_computed(alignment: Alignment, partner: str) -> bool:
+    good = alignment.good.graph
+    if partner in good.producer:
+        return good.producer[partner].op_type != "Constant"
+    return not good.nodes and partner in good.weights
+
+
+def _support(alignment: Alignment, name: str, pin: Match) -> float:
+    trial, pinned = alignment.copy(), alignment.good.lookup(pin.partner).data
+    trial.put(name, pin)
+    support, most = 0.0, float(_CONVINCING)
+    lookahead = _LOOKAHEAD if alignment.good.graph.nodes else _SPARSE_LOOKAHEAD
+    for node in trial.steps(itertools.islice(alignment.after(name), lookahead)):
+        for output in (item for item in node.outputs if item in trial.matches and item not in alignment.matches):
+            repeats = np.array_equal(trial.expected(output), pinned)
+            if repeats and computes(node):
+                # A Relu leaves its own result as it is. The pin is that node's, unless the good side has fused the two.
+                most = 0 if name in alignment.matches else _ONE_NODE_EARLY
+            support += output in trial.ends or (not repeats and trial.is_evidence(output))
+        if support >= most:
+            break
+    return min(support, most)
+
+
+def _is_twin(alignment: Alignment, name: str, pin: Match) -> bool:
+    """Whether wiring or a name leaves no doubt. Where the very next node differs too, nothing else can tell."""
+    node, twin = alignment.graph.producer[name], alignment.good.graph.producer.get(pin.partner)
+    if name in alignment.matches or twin is None:
+        return name not in alignment.matches and pin.partner == name
+    sources = [alignment.matches.get(item) for item in node.inputs if item not in alignment.other.constant]
+    wired = bool(sources) and all(match and match.partner in twin.inputs for match in sources)
+    return wired and computes(node) and twin.op_type == node.op_type
