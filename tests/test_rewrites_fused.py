@@ -321,6 +321,23 @@ def test_integer_products(unfused, random, op_type):
     unfused(op_type, slots, [{"x": x}], weights, builds=False)
 
 
+def test_a_cache_of_fixed_length_needs_no_shape_input(equal, random):
+    text = """g (float[1, 1, 64] qkv, float[1, 1, 6, 16] k, float[1, 1, 6, 16] v, int32[1] last, int32 total)
+        => (float[1, 1, 32] y, float[1, 1, 6, 16] present_k, float[1, 1, 6, 16] present_v) {
+        y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>
+            (qkv, , , k, v, last, total) }"""
+    feeds = {"qkv": random.floats(1, 1, 64), "k": random.floats(1, 1, 6, 16), "v": random.floats(1, 1, 6, 16)}
+    samples = [feeds | {"last": np.int32([total - 1]), "total": np.array(total, np.int32)} for total in (3, 1, 6)]
+    equal(unfuse, parse(text, domains=["com.microsoft"]), *samples, atol=1e-5)
+
+
+def test_a_form_that_the_reference_lacks_is_no_invalid_input(tensors_of, random):
+    text = "g (float[1, 2, 4] x) => (float[1, 2, 4] y) { y = com.microsoft.Attention<num_heads = 1>(x, w, b, mask) }"
+    weights = {"w": random.floats(4, 12), "b": random.floats(12), "mask": np.ones((1, 1, 2, 2), np.int32)}
+    tensors = tensors_of(parse(text, domains=["com.microsoft"], **weights), {"x": random.floats(1, 2, 4)})
+    assert tensors.recording.unsupported_nodes == tensors.graph.nodes
+
+
 def test_both_branches_of_a_merged_decoder(equal, random):
     layer = """{0} () => (float[B, S, 16] {0}_y) {{
         {0}_q = com.microsoft.MatMulNBits<K = 16, N = 16, bits = 4, block_size = 16>(x, w, scales)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...model.spec import TensorSpec
 from ..builder import Builder
 from .attention import scaled_product
 from .rotary import rotate
@@ -75,8 +76,10 @@ def _cached(
 ) -> list[Tensor]:
     """Each row's past up to its start, then the new tokens, then zeros. A buffer with room keeps its length."""
     held, new = b.size(pasts[0], 2), b.size(news[0], 2)
-    longer = b.cast(b.Greater(held, total), np.int64)
-    slots = count_to(b, b.Add(total, b.Mul(longer, b.Sub(held, total))))
+    if length := _declared_length(b, pasts[0]):
+        slots = b.constant(np.arange(length), np.int64)
+    else:
+        slots = count_to(b, b.Add(total, b.Mul(b.cast(b.Greater(held, total), np.int64), b.Sub(held, total))))
     offsets = b.Unsqueeze(b.Sub(slots, starts), axes=[1, 3])
     used = b.Less(offsets, new)
     sources = b.Where(b.Less(offsets, 0), b.Unsqueeze(slots, axes=[1]), b.Where(used, b.Add(held, offsets), 0))
@@ -85,6 +88,13 @@ def _cached(
         picked = b.GatherElements(b.Concat(past, item, axis=2), sources, axis=2)
         results.append(b.Where(used, picked, 0))
     return results
+
+
+def _declared_length(b: Builder, past: Tensor) -> int | None:
+    """The length of the new cache, if the model's own outputs fix it. Then no input's value decides a shape."""
+    made = {name for node in b.graph.consumers[past.name] for name in node.outputs[1:2]}
+    shape = next((TensorSpec.of(info).shape for info in b.tensors.graph.outputs if info.name in made), None)
+    return shape[2] if shape and isinstance(shape[2], int) and past.shape[2] else None
 
 
 def _is_seen(b: Builder, keys: Tensor, places: Tensor, ends: Tensor, causal: int, window: int) -> Tensor:
