@@ -31,6 +31,7 @@ from ...probe.request import Request
 from ...probe.sides import Side
 from ...probe.variant import Variant
 from ..events import Doubt, Events, Miss, Notice
+from .carry import Carry
 from .loop import Loop, Step
 from .ties import Flip, excused, find_flip
 
@@ -111,10 +112,8 @@ class _Follower:
         scores = self._budget.score(self._pairs())
         if self._unrun is not None:
             reason = printable(self._unrun.message.partition("\n")[0]) or "it was built, but there is nothing to run on"
-            summary, unbuilt = (
-                f"The loop could not be run: {reason}",
-                self._unrun if self._unrun.status in NO_OUTPUT else None,
-            )
+            unbuilt = self._unrun if self._unrun.status in NO_OUTPUT else None
+            summary = f"The loop could not be run: {reason}"
             return Course(self._loop, Outcome.UNDECIDED, summary, None, self._suspects, unbuilt=unbuilt)
         found = self._wrong or min(self._misses(scores), key=_number, default=None)
         first = found or min(self._changes + self._ties, key=_number, default=None)
@@ -134,6 +133,10 @@ class _Follower:
                 self._note_failure(step, case, result)
                 return
             actual = {name: widen(array) for name, array in result.outputs.items()}
+            if name := _misshapen(loop.carry, loop.expected(step), actual):
+                self._suspects[step] = case
+                self._wrong = _Difference(step, f"At {printable(step.name)}, {quoted(name)} has the wrong shape.")
+                return
             pair = self._compare(step, case, result, actual)
             if self._wrong:
                 return
@@ -150,18 +153,15 @@ class _Follower:
 
     def _compare(self, step: Step, case: Case, result: Result, actual: Outputs) -> tuple[Outputs, Outputs]:
         expected, carry = self._loop.expected(step), self._loop.carry
-        looped = {*carry.sources.values(), *(carry.language.outputs if carry.language else ())}
-        for name in sorted(looped):
-            if name not in actual or actual[name].shape != expected[name].shape:
-                self._suspects[step] = case
-                self._wrong = _Difference(step, f"At {printable(step.name)}, {quoted(name)} has the wrong shape.")
-                return expected, actual
         flip = find_flip(carry.language, expected, actual) if carry.language else None
         drift = {name: _drift(expected[name], actual[name]) for name in expected if name in actual}
         jumps = any((found > _JUMP * self._explained.get(name, 0)).any() for name, found in drift.items())
         probe = self._assess(case, result, bool(flip)) if flip or (jumps and self._blame) else None
-        if flip and probe and (tie := self._note_flip(step, flip, probe)):
-            actual = excused(tie, expected, actual)
+        if flip and probe:
+            is_tie = flip.is_tie(probe)
+            change = _Difference(step, f"{printable(step.name)}, {flip}", flip.margin)
+            (self._ties if is_tie else self._changes).append(change)
+            actual = excused(flip, expected, actual) if is_tie else actual
         watched = expected if self._bench.judge.budget else {name: expected[name] for name in carry.sources.values()}
         if self._missed is None and self._budget.spent(self._budget.score([(watched, actual)])) > 1:
             self._missed = step
@@ -178,14 +178,6 @@ class _Follower:
         probe.comparison.prepare()
         return self._bench.assess(case, result, probe.comparison)
 
-    def _note_flip(self, step: Step, flip: Flip, probe: Probe) -> Flip | None:
-        """Returns the flip if it is a near tie."""
-        is_tie = flip.is_tie(probe)
-        (self._ties if is_tie else self._changes).append(
-            _Difference(step, f"{printable(step.name)}, {flip}", flip.margin)
-        )
-        return flip if is_tie else None
-
     def _note_probe(self, step: Step, probe: Probe, flip: Flip | None) -> None:
         if self._bench.is_wrong(probe):
             name = probe.worst_output
@@ -200,7 +192,8 @@ class _Follower:
 
     def _misses(self, scores: Scores) -> Iterator[_Difference]:
         """What has added up too far. A text has to stay the same, unless the budget says how many tokens may change."""
-        cause = " That step is right on its own inputs, so the cause is rounding." if self._blame else ""
+        is_rounding = self._blame and not self._suspects
+        cause = " That step is right on its own inputs, so the cause is rounding." if is_rounding else ""
         if not any(key.endswith(("top1", "top5")) for key in self._budget.limits):
             for step, text, margin in self._changes:
                 yield _Difference(step, f"The text changes at {text}. That is no near tie.{cause}", margin)
@@ -222,6 +215,12 @@ class _Follower:
         if self._changes:
             return f"{text} The text first changes at {first.text}."
         return f"{text} Its tokens differ only at {counted(len(self._ties), 'near tie')}, first at {first.text}."
+
+
+def _misshapen(carry: Carry, expected: Outputs, actual: Outputs) -> str | None:
+    """An output that the loop needs, and cannot go on with."""
+    needed = [*carry.sources.values(), *(carry.language.outputs if carry.language else ())]
+    return next((name for name in needed if name not in actual or actual[name].shape != expected[name].shape), None)
 
 
 def _number(found: _Difference) -> int:
