@@ -8,7 +8,17 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bisect_trt.compare.detail import describe
 from bisect_trt.compare.metrics import relative_error
-from bisect_trt.core.results import Diagnosis, Finding, NodeRef, Report, Row, Workaround
+from bisect_trt.core.results import (
+    Diagnosis,
+    Finding,
+    KeptNode,
+    Measurement,
+    NodeRef,
+    PrecisionReport,
+    Report,
+    Row,
+    Workaround,
+)
 
 SOURCE = "net.py:41: x = F.max_pool2d(x, 3)"
 HOSTILE = [
@@ -63,6 +73,7 @@ def faulty(folder: Path) -> Report:
         compared("log", "Log", ["add:0"], right, broken, status="overflow", kind="nonfinite"),
         Row("top", "TopK", ["log:0"], ["top:0", "top:1"]),
     ]
+    rows[2].finding = rows[3].finding = 1
     nodes = [
         helper.make_node("Pad", ["x", "pads"], ["pad:0"], "pad"),
         helper.make_node("MaxPool", ["pad:0"], ["pool:0"], "pool", kernel_shape=[3, 3]),
@@ -87,12 +98,12 @@ def faulty(folder: Path) -> Report:
 
 def hostile(folder: Path, text: str) -> Report:
     """`text` is in every field that a model or a backend can fill."""
-    report, node = faulty(folder), NodeRef(text, text, [text], [text])
+    report, node = faulty(folder), NodeRef(text, text, [text], [text], text, text)
     row = report.rows[3]
-    row.name = row.op_type = row.source = row.dtype = row.detail["tensor"] = text
+    row.name = row.op_type = row.source = row.module = row.kept = row.dtype = row.detail["tensor"] = text
     row.inputs, row.outputs, row.attributes = [text], [text, "other"], {text: text}
     retries = [dict.fromkeys(("python", "runtime", "result"), text)]
-    words = dict.fromkeys(("summary", "message", "log_tail", "signal", "zip"), text)
+    words = dict.fromkeys(("summary", "message", "log_tail", "signal", "zip", "counterpart"), text)
     report.findings = [finding_at(text, text, notes=[text], also=[node], retries=retries, **words)]
     report.summary = report.model = report.sample = report.backend = report.reference = text
     report.notices, report.warnings, report.flags, report.environment = [text], [text], [text], {text: text}
@@ -116,4 +127,40 @@ def large(folder: Path, count: int = 20_000, cause: int = 12_345) -> Report:
         row.zeros, row.nonfinite, row.dtype, row.detail = 0.0, 0.0, "float32", {}
         report.rows.append(row)
     report.rows[cause].detail = template.detail | {"backend_shape": [1, 128, 768]}
+    return report
+
+
+def widespread(folder: Path) -> Report:
+    """One fault is in the softmax of 12 layers, and another in a group of three nodes that was not narrowed."""
+    report = large(folder, 1000, 3)
+    nodes = []
+    for index, row in enumerate(report.rows):
+        row.name, row.module = f"node_{index}", f"layers.{index // 4}.{row.op_type.lower()}"
+        nodes.append(NodeRef(row.name, row.op_type, module=row.module, source=SOURCE))
+    places, group = range(3, 480, 40), range(700, 703)
+    for number, status, indices in ((1, "cause", places), (2, "involved", group)):
+        for index in indices:
+            report.rows[index].status, report.rows[index].finding = status, number
+    first = finding_at("node_3", also=[nodes[index] for index in places[1:]], zip="finding-1.zip", category="bug")
+    first.cause = first.symptom = nodes[3]
+    report.findings = [first, finding_at(None, nodes=[nodes[index] for index in group], verified=False)]
+    report.summary, report.diagnoses, report.workaround = "TensorRT computes wrong values at 'node_3'.", [], None
+    return report
+
+
+def planned(folder: Path) -> Report:
+    """A precision study of 300 nodes, of which two stay in fp32."""
+    report = large(folder, 300, 250)
+    for index, row in enumerate(report.rows):
+        row.status, row.simulated, row.peak, row.median = "unchecked", True, 1e5 if index == 250 else 8.0, 0.1
+    kept = [KeptNode(row.name, row.op_type, reason="overflow: it reaches 1e+05") for row in report.rows[250:252]]
+    for row in report.rows[250:252]:
+        row.kept = kept[0].reason
+    measurements = [
+        Measurement("plain fp16", "simulation", {"l2": 0.4}, weight_bytes=2**20),
+        Measurement("the plan", "run", {"l2": 2.5e-4}, 2**21, 1.25, file="workaround.onnx"),
+    ]
+    report.precision = PrecisionReport({"l2": 0.01}, "fp16", 0.4, 2.5e-4, kept, measurements=measurements)
+    report.precision.recommended, report.precision.ranking = "the plan", kept[::-1]
+    report.summary, report.findings, report.diagnoses = "In fp16, the model gives l2=4.0e-01.", [], []
     return report

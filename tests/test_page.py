@@ -12,9 +12,9 @@ from xml.etree.ElementTree import TreeBuilder
 import numpy as np
 import pytest
 from onnx import helper
-from reports import HOSTILE, SOURCE, faulty, finding_at, hostile, large, save_repro
+from reports import HOSTILE, SOURCE, faulty, finding_at, hostile, large, planned, save_repro, widespread
 
-from bisect_trt import NodeRef, Report, Workaround, load_report
+from bisect_trt import NodeRef, Report, Row, Workaround, load_report
 from bisect_trt.core.text import printable
 from bisect_trt.report.folder import save_report
 from bisect_trt.report.page import write_page
@@ -52,6 +52,10 @@ def words(element):
     return " ".join(element.itertext())
 
 
+def name_of(row):
+    return next(row[1].itertext())
+
+
 def boxes(page, kind=None):
     """The lines of each box of the repro's picture."""
     groups = page.findall(".//figure[@class='repro']//g")
@@ -78,9 +82,10 @@ def test_the_page_tells_all_of_the_report(tmp_path):
 
 def test_the_table_has_every_row(tmp_path):
     rows = page_of(faulty(tmp_path)).findall(".//*[@id='rows']/tbody/tr")
-    assert [row[1].text for row in rows] == ["conv", "side", "pad", "pool", "add", "log", "top"]
-    assert [cell.text for cell in rows[5]] == ["6", "log", "Log", "1x4x6x6", "inf", "inf", "0%", "1%", "overflow"]
-    assert rows[3].get("title") == f"{SOURCE}\nkernel_shape = 3, 3"
+    assert [name_of(row) for row in rows] == ["conv", "side", "pad", "pool", "add", "log", "top"]
+    assert [cell.text for cell in rows[5]] == ["6", "log", "Log", "1x4x6x6", "inf", "inf", "0%", "1%", "overflow", None]
+    assert [words(fact) for fact in rows[3].findall(".//details//dd")] == [SOURCE, "kernel_shape = 3, 3"]
+    assert [row.find("td/a").get("href") for row in rows[2:4]] == ["#finding-1"] * 2
 
 
 def test_a_saved_report_gives_the_same_page(tmp_path):
@@ -117,7 +122,7 @@ def test_the_plot_is_logarithmic_with_zero_and_infinity_outside_it(tmp_path):
     assert small - middle == pytest.approx(middle - big, abs=0.3)
     (mark,) = page.findall(".//a[@class='culprit']")
     assert (mark.get("href"), words(mark)) == ("#row-4", "pool")
-    assert mark[0].get("d").startswith(f"M{points(page, 'local')[3][0]} ")
+    assert mark[0].get("x1") == f"{points(page, 'local')[3][0]}%"
 
 
 @pytest.mark.parametrize(("error", "plots"), [(None, 0), (0.0, 1), (1.0, 1), (math.inf, 1), (5e-324, 1), (1e308, 1)])
@@ -137,7 +142,7 @@ def test_a_large_table_opens_at_the_culprit_and_its_plot_keeps_the_spike(tmp_pat
     assert (len(rows), len(visible), visible.count("cause")) == (20_000, PAGE_ROWS, 1)
     local = points(page, "local")
     assert len(local) < 500
-    assert page.find(".//a[@class='culprit']/path").get("d").startswith(f"M{min(local, key=lambda dot: dot[1])[0]} ")
+    assert page.find(".//a[@class='culprit']/line").get("x1") == f"{min(local, key=lambda dot: dot[1])[0]}%"
 
 
 def test_the_picture_has_operators_weights_and_shapes(tmp_path):
@@ -223,7 +228,42 @@ def test_hostile_text_adds_no_markup(tmp_path, text):
     harmless = page_of(hostile(tmp_path, "a..b" if ".." in text else "plain"))
     page = page_of(hostile(tmp_path, text))
     assert structure(page) == structure(harmless)
-    assert page.find(".//*[@id='rows']/tbody/tr[@class='cause']")[1].text == printable(text)
+    assert name_of(page.find(".//*[@id='rows']/tbody/tr[@class='cause kept']")) == printable(text)
     assert page.find(".//figure[@class='repro']//g[@class='cause']/title").text.startswith(printable(text))
-    assert all(re.fullmatch(r"#row-\d+|\./(?!.*\.\./)[\w%./-]+", link.get("href")) for link in page.iter("a"))
+    assert all(
+        re.fullmatch(r"#[a-z]+(-\d+|=\w+:\w+)?|\./(?!.*\.\./)[\w%./-]+", link.get("href")) for link in page.iter("a")
+    )
     assert (tmp_path / "report.html").read_text(encoding="utf-8").replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("make", [faulty, widespread, planned])
+def test_every_link_within_the_page_has_a_target(tmp_path, make):
+    page = page_of(make(tmp_path))
+    targets = {f"#{element.get('id')}" for element in page.iter()}
+    links = {link.get("href").partition("=")[0] for link in page.iter("a") if link.get("href").startswith("#")}
+    assert "#filter" in links and links <= targets
+
+
+def test_findings_link_to_all_their_rows_and_the_legend_counts_the_statuses(tmp_path):
+    report = widespread(tmp_path)
+    report.rows[0].status, report.rows[1].status = "folded", "unchecked"
+    page = page_of(report)
+    first, second = ([link.get("href") for link in page.findall(f".//*[@id='finding-{n}']//a")] for n in (1, 2))
+    assert [link for link in first if "row" in link] == [f"#row-{number}" for number in range(4, 480, 40)]
+    assert second == ["#row-701", "#row-702", "#row-703", "#filter=finding:2", "./finding-1/repro.onnx"]
+    counts = ["".join(term.itertext()) for term in page.findall(".//*[@id='legend']/dt")]
+    assert counts == ["cause (12)", "involved (3)", "inherited (982)", "ok (1)", "unchecked (1)", "folded (1)"]
+
+
+def test_a_run_that_compared_nothing_and_blames_nothing_has_no_table(tmp_path):
+    rows = [Row("conv", "Conv", [], [])]
+    assert page_of(Report("agree", "It builds.", tmp_path, rows=rows)).find(".//*[@id='rows']") is None
+
+
+def test_the_header_says_why_the_search_ended_and_prose_keeps_no_escapes(tmp_path):
+    report = faulty(tmp_path)
+    report.notices, report.warnings = ["There may be more faults. libcudnn.so.8 is missing."], ["One line.\nAnother."]
+    page = page_of(report)
+    assert "libcudnn" in words(page.find(".//header"))
+    text = words(page.find(".//main"))
+    assert (text.count("libcudnn"), "\\n" in text) == (1, False)

@@ -6,15 +6,16 @@ import sys
 
 import numpy as np
 import pytest
-from reports import HOSTILE, SOURCE, compared, faulty, finding_at, hostile, large
+from reports import HOSTILE, SOURCE, compared, faulty, finding_at, hostile, large, planned, widespread
 from textual import events
 
 from bisect_trt import Report, load_report
 from bisect_trt.core.text import printable
 from bisect_trt.report.folder import save_report
+from bisect_trt.report.remarks import flowed
+from bisect_trt.report.rows import RowIndex, culprit
 from bisect_trt.report.viewer.app import Viewer
 from bisect_trt.report.viewer.detail import describe_row
-from bisect_trt.report.viewer.rows import RowIndex, culprit
 
 
 class Look:
@@ -176,6 +177,7 @@ def test_a_filter_that_matches_nothing_leaves_every_key_safe(report):
         ("zeros>4% MAXPOOL", ["pool"]),
         ("nan>0", ["log"]),
         ("net.py:41", ["pool"]),
+        ("finding:1", ["pad", "pool"]),
         ("top:1", ["top"]),
         ("local>1e", []),
         ("(.*", []),
@@ -227,7 +229,7 @@ def test_hostile_text_is_shown_as_it_is(tmp_path, text):
     opened, findings, _, searched = drive(hostile(tmp_path, text), "v", "escape /", paste, size=(420, 70))
     shown = printable(text)
     assert opened.text.count(shown) >= 8
-    assert findings.text.count(shown) >= 15
+    assert sum(map(findings.text.count, {shown, flowed(text)})) >= 15
     assert f"search: {shown}" in searched.text
     assert all(line.isprintable() for look in (opened, findings, searched) for line in look.lines)
 
@@ -244,3 +246,24 @@ def test_the_viewer_imports_no_runtime():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "textual" in loaded
     assert not {"onnx", "onnxruntime", "tensorrt", "tensorrt_rtx", "polygraphy", "numpy"} & set(loaded)
+
+
+def test_g_opens_the_ranges_at_once(tmp_path):
+    opened, ranges, findings = drive(planned(tmp_path), "g", "escape v")
+    assert ("Range along the graph" in ranges.text, "Recommended: the plan" in opened.text) == (True, True)
+    assert "What loses most" in findings.text
+
+
+def test_digits_go_to_the_findings_and_rows_name_their_finding_and_module(tmp_path):
+    async def paste(pilot):
+        pilot.app.post_message(events.Paste("module:layers.10."))
+
+    looks = drive(widespread(tmp_path), "2", "3", "1 ?", "escape f", paste, size=(130, 50))
+    opened, second, missing, keys, _, filtered = looks
+    cursor = next(line for line in opened.lines if line.startswith(">"))
+    assert cursor.split()[9:12] == ["cause", "[1]", "layers.0.softmax"]
+    assert "module: layers.0.softmax" in opened.text and "Next: Run again with --workaround" in opened.text
+    assert (second.cursor, "involved, finding 2" in second.text) == ("node_700", True)
+    assert (missing.cursor, "no finding 3" in missing.text) == ("node_700", True)
+    assert "which the builder does" in keys.text
+    assert filtered.names == ["node_40", "node_41", "node_42", "node_43"]

@@ -28,8 +28,10 @@ from ..core.results import (
     Workaround,
 )
 from ..core.text import quoted
+from .names import row_name
 
 DEFAULT_NAME = "bisect-trt-report"
+PAGE = "report.html"
 _MARKER = ".running"
 
 Record = TypeVar("Record")
@@ -102,12 +104,24 @@ def load_report(directory: str | os.PathLike[str]) -> Report:
         report.precision = fields.get("precision") and _precision(fields["precision"])
         table = json.loads((folder / "table.json").read_bytes())
         report.rows = [_record(Row, _with_floats(item, "local", "accumulated")) for item in table]
+        if table and "finding" not in table[0]:
+            _number_rows(report)
     except OSError as error:
         missing = Path(error.filename or "report.json").name
         raise InputError(f"{name} holds no readable {missing}. Give the folder that a run wrote.") from error
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InputError(f"The report in {name} is damaged ({error!r}). Copy it again, or run again.") from error
     return report
+
+
+def _number_rows(report: Report) -> None:
+    """For an earlier version's folder, whose rows do not say which finding they belong to."""
+    numbered = list(enumerate(report.findings, 1))[::-1]
+    members = {row_name(node): number for number, finding in numbered for node in finding.nodes}
+    causes = {row_name(node): number for number, finding in numbered for node in (finding.cause, *finding.also) if node}
+    numbers = {"cause": causes, "symptom": members, "involved": members}
+    for row in report.rows:
+        row.finding = numbers.get(row.status, {}).get(row.name)
 
 
 def _row_json(row: Row) -> str:

@@ -1,4 +1,4 @@
-"""Shorten the names of nodes so that no two look alike."""
+"""Name nodes, and shorten their names so that no two look alike."""
 
 from __future__ import annotations
 
@@ -8,7 +8,21 @@ from collections.abc import Iterable
 
 from rich.cells import cell_len
 
-from ..core.text import printable
+from ..core.results import NodeRef
+from ..core.text import printable, quoted
+
+
+def node_path(node: NodeRef) -> str:
+    return " > ".join([*node.path, node.name])
+
+
+def row_name(node: NodeRef) -> str:
+    """A node inside a body has no row of its own, and takes that of the outermost node."""
+    return node.path[0] if node.path else node.name
+
+
+def place_text(node: NodeRef) -> str:
+    return quoted(node_path(node)) + (node.module and f" in `{printable(node.module)}`")
 
 
 def short_names(names: Iterable[str], width: int, dots: str = "…") -> dict[str, str]:

@@ -1,98 +1,57 @@
-"""The progress line and the result, on a terminal or a pipe. Nothing from a model is ever read as markup."""
+"""The result, on a terminal or a pipe. Nothing from a model is ever read as markup."""
 
 from __future__ import annotations
 
-import contextlib
 import shlex
-import time
-from collections.abc import Callable, Iterator, Sequence
-from textwrap import shorten
+import textwrap
+from collections.abc import Sequence
 
 from rich.console import Console
-from rich.live import Live
-from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ..core.progress import Suspicion
-from ..core.results import Finding, PrecisionReport, Report, Row, Workaround
-from ..core.text import budget_text, counted, error_text, listing, printable, shape_text
-from .names import short_names
-from .precision import COLUMNS, SIMULATED, measurement_cells, weakly_typed_text
+from ..core.results import Finding, NodeRef, PrecisionReport, Report, Workaround
+from ..core.text import budget_text, counted, first_few, printable, quoted
+from .excerpt import chosen_rows, legend, table_lines
+from .folder import PAGE
+from .names import place_text
+from .overview import UNCONFIRMED, finding_entries, next_step, steps_text, stop_text
+from .precision import COLUMNS, measurement_cells, weakly_typed_text
+from .progress import progress_line
+from .remarks import flowed, merged_warnings, notices
+from .rows import origin_text
 from .workaround import is_found, latency_text, runtime_of, workaround_text
 
-STATUS_STYLES = {
-    "cause": "bold red",
-    "symptom": "bold magenta",
-    "involved": "red",
-    "suspect": "yellow",
-    "overflow": "yellow",
-    "underflow": "yellow",
-    "inherited": "cyan",
-    "ok": "green",
-    "unchecked": "dim",
-    "folded": "dim",
-}
+__all__ = ["make_console", "print_report", "print_results", "progress_line"]
+
 _VERDICT_STYLES = {"agree": "bold green", "fault": "bold red", "inconclusive": "bold yellow"}
-_HEADINGS = ("node", "operator", "shape", "local", "accum.", "zeros", "NaN", "status")
-_MOST_ROWS = 20
-_CONTEXT = 3
+_MOST_NOTICES, _MOST_WARNINGS, _LONGEST_WARNING = 10, 3, 200
+_MOST_OTHER_PLACES = 4
 
 
 def make_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-@contextlib.contextmanager
-def progress_line(console: Console) -> Iterator[Callable[[str, int], None]]:
-    """A spinner on a terminal, and one line for each phase elsewhere."""
-    started, spinner = time.monotonic(), Spinner("dots")
-    current, built = "Starting", 0
-    shown: set[str] = set()
-
-    def line() -> str:
-        return f"[{time.monotonic() - started:3.0f} s, {counted(built, 'build')}] {current}"
-
-    def render() -> Spinner:
-        spinner.update(text=Text(line(), no_wrap=True, overflow="ellipsis"))
-        return spinner
-
-    def update(phase: str, builds: int) -> None:
-        nonlocal current, built
-        changed = phase != current
-        current, built = phase, builds
-        if isinstance(phase, Suspicion):
-            if phase not in shown:
-                console.print(Text(line(), "bold yellow"), soft_wrap=True)
-            shown.add(phase)
-        elif changed and not console.is_interactive:
-            console.print(line(), soft_wrap=True)
-
-    live = Live(console=console, get_renderable=render, transient=True, redirect_stdout=False, redirect_stderr=False)
-    with live if console.is_interactive else contextlib.nullcontext():
-        yield update
-
-
-def cells(row: Row) -> tuple[str, ...]:
-    """A row's texts, in the table's order."""
-    shares = (
-        "-" if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}" for share in (row.zeros, row.nonfinite)
-    )
-    errors = ("~" * row.simulated + error_text(error) for error in (row.local, row.accumulated))
-    operator = f"{row.op_type} on {row.provider}" if row.provider else row.op_type
-    return printable(row.name), printable(operator), shape_text(row.shape), *errors, *shares, printable(row.status)
-
-
 def print_report(report: Report, console: Console, every_row: bool = False) -> None:
-    label = report.verdict.upper()
-    console.print(
-        Text.assemble((f"{label}: ", _VERDICT_STYLES.get(report.verdict, "")), printable(report.summary, True))
-    )
-    if report.rows:
+    print_results(report, console, range(len(report.rows)) if every_row else chosen_rows(report))
+    console.print()
+    _print_remarks(report, console)
+    if not every_row:
+        console.print(f"Full report: bisect-trt view {printable(shlex.quote(str(report.directory)))}", soft_wrap=True)
+        if (page := report.directory / PAGE).exists():
+            console.print(f"In a browser: {printable(str(page))}", soft_wrap=True)
+
+
+def print_results(report: Report, console: Console, shown: Sequence[int] = ()) -> None:
+    """The verdict, these rows of the table, and then each result in full."""
+    _print_lead(report, console)
+    if shown:
         console.print()
-        _print_table(report.rows, range(len(report.rows)) if every_row else _chosen(report.rows), console)
-        if any(row.simulated for row in report.rows):
-            console.print(Text(SIMULATED, "dim"))
+        for line in table_lines(report, shown, console.width):
+            console.print(line, soft_wrap=True)
+        for text in _wrapped(legend(report, [report.rows[index] for index in shown]), console.width):
+            console.print(Text(text, "dim"))
     for number, finding in enumerate(report.findings, 1):
         _print_finding(report, number, finding, console)
     for diagnosis in report.diagnoses:
@@ -103,113 +62,106 @@ def print_report(report: Report, console: Console, every_row: bool = False) -> N
         _print_precision(report.precision, console)
     if report.workaround:
         _print_workaround(report, report.workaround, console)
-    console.print()
-    for notice in (
-        *report.notices[:10],
-        *(f"The backend warned: {shorten(warning, 200)}" for warning in report.warnings[:3]),
-    ):
-        console.print(Text.assemble(("Note: ", "yellow"), printable(notice)))
-    if report.backend:
-        facts = (
-            f"{report.backend} against {report.reference}: {counted(report.probes, 'build')}, {report.seconds:.1f} s."
-        )
-        console.print(Text(printable(facts), "dim"))
-    if not every_row:
-        console.print(f"Full report: bisect-trt view {printable(shlex.quote(str(report.directory)))}", soft_wrap=True)
 
 
-def _chosen(rows: Sequence[Row]) -> Sequence[int]:
-    """The rows around each culprit or, in a healthy model, those with the largest errors."""
-    if len(rows) <= _MOST_ROWS // 2:
-        return range(len(rows))
-    marked = [index for index, row in enumerate(rows) if row.status in ("cause", "symptom", "involved")][:6]
-    marked = marked or [index for index, row in enumerate(rows) if row.kept][:3]
-    if marked:
-        return sorted(
-            {near for index in marked for near in range(index - _CONTEXT, index + _CONTEXT + 1)} & {*range(len(rows))}
-        )
-    if len(rows) <= _MOST_ROWS:
-        return range(len(rows))
-    worst = sorted(range(len(rows)), key=lambda index: -(rows[index].local or 0))[: _MOST_ROWS // 2 - 2]
-    return sorted({0, *worst, len(rows) - 1})
-
-
-def _print_table(rows: Sequence[Row], shown: Sequence[int], console: Console) -> None:
-    """Lines are padded here rather than by rich's table, which takes many seconds over thousands of rows."""
-    texts = {index: cells(rows[index]) for index in shown}
-    widths = [max(map(len, column)) for column in zip(_HEADINGS, *texts.values(), strict=True)]
-    while sum(widths) + len(widths) - 1 > console.width and max(widths[:3]) > 8:
-        widths[max((0, 1, 2), key=lambda column: widths[column] * (0.7 if column == 0 else 1))] -= 1
-    gap = "  " if sum(widths) + 2 * len(widths) - 2 <= console.width else " "
-
-    names = short_names((rows[index].name for index in shown), widths[0], "..")
-    texts = {index: (names[rows[index].name], *row[1:]) for index, row in texts.items()}
-
-    def line(row: Sequence[str]) -> str:
-        fitted = [
-            text if len(text) <= width else text[: width - 2] + ".." for text, width in zip(row, widths, strict=True)
-        ]
-        return gap.join(
-            text.rjust(widths[at]) if 3 <= at <= 6 else text.ljust(widths[at]) for at, text in enumerate(fitted)
-        ).rstrip()
-
-    lines, following = [Text(line(_HEADINGS), "bold")], 0
-    for index in (*shown, len(rows)):
-        if index > following:
-            lines.append(Text(f"... {counted(index - following, 'node')}", "dim"))
-        if index < len(rows):
-            status = rows[index].status
-            text = Text(line(texts[index]), "bold" if status == "cause" else "")
-            text.stylize(STATUS_STYLES.get(status, ""), -len(texts[index][-1]))
-            lines.append(text)
-        following = index + 1
-    for text in lines:
-        console.print(text, soft_wrap=True)
+def _print_lead(report: Report, console: Console) -> None:
+    """What is wrong, where, and what to do."""
+    style = _VERDICT_STYLES.get(report.verdict, "")
+    console.print(Text.assemble((f"{report.verdict.upper()}: ", style), printable(report.summary, True)))
+    if len(report.findings) > 1:
+        for entry in finding_entries(report, max(16, console.width - 50)):
+            _print_labelled(console, entry.title, entry.text)
+    elif report.findings:
+        _print_labelled(console, "Where", origin_text(report, report.findings[0]))
+    if report.steps:
+        _print_labelled(console, "Loop", steps_text(report.steps))
+    _print_labelled(console, "Incomplete", stop_text(report), "bold yellow")
+    _print_labelled(console, "Next", next_step(report, report.directory), "bold cyan")
 
 
 def _print_finding(report: Report, number: int, finding: Finding, console: Console) -> None:
     several = len(report.findings) > 1
-    state = "verified" if finding.verified else "NOT verified"
+    state = ("verified" if finding.verified else "NOT verified") + ("" if finding.confirmed else f", {UNCONFIRMED}")
     title = f"Finding {number}" if several else "Repro"
     path = printable(str(report.directory / finding.repro))
     console.print(
         Text.assemble((f"\n{title}: ", "bold"), f"{path} ({counted(len(finding.nodes), 'node')}, {state})"),
         soft_wrap=True,
     )
-    also = [f"The same fault is in {listing(' > '.join([*node.path, node.name]) for node in finding.also)}."]
-    _print_indented(console, *([finding.summary] if several else []), *(also if finding.also else []), *finding.notes)
+    origin = origin_text(report, finding)
+    told = [finding.summary, origin and f"Where: {origin}"] if several else []
+    if finding.cause is None and finding.nodes:
+        told.append(f"The nodes are {_nodes_text(finding.nodes)}.")
+    if finding.counterpart is not None:
+        told.append(f"It was compared with {quoted(finding.counterpart)} of the good model.")
+    if finding.also:
+        told.append(f"The same fault is in {_nodes_text(finding.also)}.")
+    _print_indented(console, *told, *finding.notes)
     if finding.retries:
         table = Table("interpreter", "runtime", "result", box=None, padding=(0, 0, 0, 2))
         for retry in finding.retries:
-            table.add_row(*(Text(printable(retry[key]), overflow="fold") for key in ("python", "runtime", "result")))
+            table.add_row(*(Text(flowed(retry[key]), overflow="fold") for key in ("python", "runtime", "result")))
         console.print(table)
     if finding.zip:
         console.print(f"  To attach: {printable(str(report.directory / finding.zip))}", soft_wrap=True)
 
 
+def _nodes_text(nodes: list[NodeRef]) -> str:
+    return first_few([place_text(node) for node in nodes], _MOST_OTHER_PLACES)
+
+
 def _print_precision(precision: PrecisionReport, console: Console) -> None:
     console.print(Text(f"\nPrecision, against a budget of {budget_text(precision.budget)}:", "bold"))
     table = Table(*COLUMNS, box=None, padding=(0, 0, 0, 2))
-    for texts in measurement_cells(precision):
-        table.add_row(*(Text(printable(text), overflow="fold") for text in texts))
+    for item, texts in zip(precision.measurements, measurement_cells(precision), strict=True):
+        style = "bold green" if item.name == precision.recommended else ""
+        table.add_row(*(Text(printable(text), overflow="fold") for text in texts), style=style)
     console.print(table)
     _print_indented(console, *precision.explanation)
 
 
 def _print_workaround(report: Report, workaround: Workaround, console: Console) -> None:
     if not is_found(workaround):
-        console.print(Text("\nNo workaround was found. Tried:", "bold"))
+        console.print(Text("\nNo workaround was found." + " Tried:" * bool(workaround.tried), "bold"))
         _print_indented(console, *workaround.tried)
         return
     layers = weakly_typed_text(report)
-    what = workaround_text(workaround, report.directory, bool(layers))
+    what = workaround_text(workaround, report.directory, short=bool(layers))
     console.print(Text.assemble(("\nWorkaround: ", "bold"), printable(what)), soft_wrap=True)
     for part in workaround.parts:
         console.print(printable(f"  {report.directory / part.model} runs on {runtime_of(part)}"), soft_wrap=True)
     _print_indented(console, *workaround.changes, layers, latency_text(workaround))
 
 
+def _print_remarks(report: Report, console: Console) -> None:
+    notes, warnings = notices(report), merged_warnings(report.warnings)
+    shown = notes[:_MOST_NOTICES] + [
+        f"The backend warned: {textwrap.shorten(warning, _LONGEST_WARNING)}{others}"
+        for warning, others in warnings[:_MOST_WARNINGS]
+    ]
+    if rest := len(notes) + len(warnings) - len(shown):
+        shown.append(f"The full report has {rest:,} more.")
+    for note in shown:
+        _print_labelled(console, "Note", note, "yellow")
+    if report.backend:
+        builds = counted(report.probes, "build")
+        facts = f"{report.backend} against {report.reference}: {builds}, {report.seconds:.1f} s."
+        console.print(Text(printable(facts), "dim"))
+
+
+def _print_labelled(console: Console, label: str, text: str, style: str = "bold") -> None:
+    if text:
+        printed = Text("\n".join(_wrapped(f"{label}: {flowed(text)}", console.width)))
+        printed.stylize(style, 0, len(label) + 1)
+        console.print(printed, soft_wrap=True)
+
+
 def _print_indented(console: Console, *paragraphs: str) -> None:
-    for paragraph in filter(None, paragraphs):
-        for line in Text(printable(paragraph)).wrap(console, console.width - 2):
-            console.print(f"  {line.plain.rstrip()}", soft_wrap=True)
+    for paragraph in paragraphs:
+        for line in _wrapped(flowed(paragraph), console.width - 2):
+            console.print(f"  {line}", soft_wrap=True)
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """Lines break only at spaces, so that a path or a flag can be copied."""
+    return textwrap.wrap(text, max(1, width), break_long_words=False, break_on_hyphens=False)

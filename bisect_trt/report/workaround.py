@@ -23,10 +23,10 @@ def runtime_of(part: Part) -> str:
     return _RUNTIMES.get(part.runs_on, part.runs_on)
 
 
-def workaround_text(workaround: Workaround, folder: Path = Path(), flags_in_file: bool = False) -> str:
-    """What to run, and how far that is proved. A plan's flags fill a screen, so are cut short if a file has them."""
+def workaround_text(workaround: Workaround, folder: Path = Path(), short: bool = False) -> str:
+    """What to run, and how far that is proved. A plan's flags fill a screen, so `short` leaves their values out."""
     flags = [
-        f"{flag.strip(chr(39)).partition('=')[0]}=..." if flags_in_file and len(flag) > _LONGEST_FLAG else flag
+        f"{flag.strip(chr(39)).partition('=')[0]}=..." if short and len(flag) > _LONGEST_FLAG else flag
         for flag in workaround.flags
     ]
     built = f" built with {' '.join(flags)}" if flags else ""

@@ -7,8 +7,10 @@ import hashlib
 from importlib import resources
 
 from ...core.results import Report
+from ..folder import PAGE
 from . import sections
 from .markup import escaped
+from .nodes import NodeLinks
 from .plot import plot_section, samples_section
 from .ranges import precision_section, range_section
 from .table import table_section
@@ -21,6 +23,7 @@ def write_page(report: Report) -> None:
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
         "base-uri 'none'; form-action 'none'"
     )
+    nodes = NodeLinks(report)
     parts = (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
@@ -29,19 +32,19 @@ def write_page(report: Report) -> None:
         f"<style>{style}</style></head><body><main>",
         sections.verdict(report),
         sections.contents(report),
-        *sections.findings(report),
-        *map(sections.diagnosis, report.diagnoses),
-        precision_section(report),
+        *sections.findings(report, nodes),
+        *sections.diagnoses(report),
+        precision_section(report, nodes),
         sections.workaround(report.workaround),
         samples_section(report),
         plot_section(report),
         range_section(report.rows),
-        table_section(report.rows),
+        table_section(report),
         sections.remarks(report),
         sections.environment(report),
         f"</main><script>{script}</script></body></html>\n",
     )
-    (report.directory / "report.html").write_text("\n".join(filter(None, parts)), encoding="utf-8", newline="\n")
+    (report.directory / PAGE).write_text("\n".join(filter(None, parts)), encoding="utf-8", newline="\n")
 
 
 def _digest(text: str) -> str:

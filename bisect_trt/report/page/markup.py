@@ -3,29 +3,51 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 from ...core.text import printable
+
+# A browser would break the line at its minus.
+_EXPONENT = re.compile(r"\d(?:\.\d+)?e-\d+")
 
 
 def escaped(text: str, keep_lines: bool = False) -> str:
     return html.escape(printable(text, keep_lines))
 
 
-def section(title: str, *parts: str) -> str:
+def prose(text: str) -> str:
+    """Sentences, whose line breaks are no part of a name."""
+    return _EXPONENT.sub(r'<span class="number">\g<0></span>', escaped(text, keep_lines=True))
+
+
+def section(title: str, *parts: str, anchor: str = "") -> str:
     """Nothing at all when there is nothing to put under the title."""
-    body = "".join(parts)
-    return body and f"<section><h2>{escaped(title)}</h2>{body}</section>"
+    body, name = "".join(parts), anchor and f' id="{anchor}"'
+    return body and f"<section{name}><h2>{escaped(title)}</h2>{body}</section>"
 
 
 def paragraph(text: str) -> str:
-    return text and f"<p>{escaped(text)}</p>"
+    return text and f"<p>{prose(text)}</p>"
 
 
 def bullets(texts: Iterable[str]) -> str:
-    items = "".join(f"<li>{escaped(text)}</li>" for text in texts)
+    items = "".join(f"<li>{prose(text)}</li>" for text in texts)
     return items and f"<ul>{items}</ul>"
+
+
+def folded(title: str, marked_up: str) -> str:
+    return marked_up and f"<details><summary>{escaped(title)}</summary>{marked_up}</details>"
+
+
+def link(anchor: str, marked_up: str) -> str:
+    return f'<a href="#{escaped(anchor)}">{marked_up}</a>' if anchor else marked_up
+
+
+def filter_link(query: str, text: str) -> str:
+    """To the table, with only the rows that match."""
+    return link(f"filter={query}", escaped(text))
 
 
 def facts(marked_up: Mapping[str, str]) -> str:

@@ -8,24 +8,55 @@ for (const cause of document.querySelectorAll(".repro .cause")) {
 (() => {
   const table = document.getElementById("rows");
   if (!table) return;
-  const [frame, filter, suspectsOnly, range, previous, next, plot] =
-    ["frame", "filter", "suspects", "range", "previous", "next", "plot"].map((id) => document.getElementById(id));
+  const [frame, filter, suspectsOnly, range, previous, next] =
+    ["frame", "filter", "suspects", "range", "previous", "next"].map((id) => document.getElementById(id));
   const body = table.tBodies[0];
   const rows = Array.from(body.rows);
   const headings = Array.from(table.tHead.rows[0].cells);
   const pageSize = Number(table.dataset.page);
   const statuses = table.dataset.statuses.split(" ");
   const suspects = new Set(table.dataset.suspects.split(" "));
-  let ordered = rows, shown = rows, first = 0, sortedBy = 0, reversed = false, texts = null, picked = null;
+  const titles = headings.map((heading) => heading.textContent);
+  const byName = new Set(["node", "operator", "module"]);
+  let ordered = rows, shown = rows, first = 0, sortedBy = 0, reversed = false, picked = null, applied = null;
 
-  // Smaller keys come first: names from A to Z, and otherwise the worst or largest. NaN stands for no value.
+  function text(row, title) {
+    const cell = row.cells[titles.indexOf(title)];
+    return (cell?.querySelector("summary") ?? cell)?.textContent.toLowerCase() ?? "";
+  }
+
+  // Reads "~2.5e-04", "inf", "12%" and "<1%". NaN stands for no value.
+  function number(word) {
+    if (word.endsWith("inf")) return Infinity;
+    if (word === "<1%") return 0.004;
+    const digits = word.replace(/^~|%$/g, "");
+    return digits ? Number(digits) / (word.endsWith("%") ? 100 : 1) : NaN;
+  }
+
+  // Smaller keys come first: names from A to Z, and otherwise the worst or largest.
   function sortKey(row, column) {
-    const text = row.cells[column].textContent;
-    if (column === 0) return Number(text);
-    if (column <= 2) return text.toLowerCase();
-    if (column === 3) return text === "scalar" ? -1 : -text.split("x").reduce((size, side) => size * side, 1);
-    if (column === 8) return statuses.indexOf(text);
-    return text === "inf" ? -Infinity : text === "<1%" ? -0.5 : -parseFloat(text);
+    const title = titles[column], word = text(row, title);
+    if (title === "#" || title === "finding") return number(word);
+    if (byName.has(title)) return word || NaN;
+    if (title === "shape") return word === "scalar" ? -1 : -word.split("x").reduce((size, side) => size * side, 1);
+    if (title === "status") return statuses.indexOf(row.classList[0]) - row.classList.length / 10;
+    return -number(word);
+  }
+
+  // The viewer's queries.
+  function test(word) {
+    const [, field, value] = word.match(/^(op|status|module|finding):(.+)/) ?? [];
+    if (field === "op") return (row) => text(row, "operator").split(" on ")[0] === value;
+    if (field === "status") return (row) => Array.from(row.classList).some((label) => label.startsWith(value));
+    if (field === "module") return (row) => text(row, "module").includes(value);
+    if (field === "finding") return (row) => text(row, "finding") === value;
+    const [, measure, sign, limit] = word.match(/^(local|accum|zeros|nan)\.?([<>])(.+)/) ?? [];
+    if (measure && !Number.isNaN(number(limit))) {
+      const title = titles.find((title) => title.toLowerCase().startsWith(measure));
+      return (row) => (number(text(row, title)) - number(limit)) * (sign === ">" ? 1 : -1) > 0;
+    }
+    return (row) => ["node", "operator", "status", "module"].some((title) => text(row, title).includes(word)) ||
+      row.querySelector(".source")?.textContent.toLowerCase().includes(word);
   }
 
   function sort(column, reverse) {
@@ -35,18 +66,18 @@ for (const cause of document.querySelectorAll(".repro .cause")) {
     known.sort(([one], [other]) => ((one > other) - (one < other)) * (reverse ? -1 : 1));
     ordered = known.concat(keyed.filter(([key]) => Number.isNaN(key))).map(([, row]) => row);
     headings.forEach((heading) => heading.removeAttribute("aria-sort"));
-    headings[column].setAttribute("aria-sort", (column <= 2) !== reverse ? "ascending" : "descending");
+    const rising = byName.has(titles[column]) || ["#", "finding"].includes(titles[column]);
+    headings[column].setAttribute("aria-sort", rising !== reverse ? "ascending" : "descending");
     select();
   }
 
+  const query = () => `${suspectsOnly.checked} ${filter.value}`;
+
   function select() {
-    const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-    if (words.length && !texts) {
-      const text = (row) => [row.cells[1].textContent, row.cells[2].textContent, row.className].join(" ");
-      texts = new Map(rows.map((row) => [row, text(row).toLowerCase()]));
-    }
-    shown = ordered.filter((row) =>
-      (!suspectsOnly.checked || suspects.has(row.className)) && words.every((word) => texts.get(row).includes(word)));
+    const tests = filter.value.toLowerCase().split(/\s+/).filter(Boolean).map(test);
+    if (suspectsOnly.checked) tests.push((row) => suspects.has(row.classList[0]));
+    shown = ordered.filter((row) => tests.every((passes) => passes(row)));
+    applied = query();
     turn(0);
   }
 
@@ -65,6 +96,7 @@ for (const cause of document.querySelectorAll(".repro .cause")) {
 
   function centre(row) {
     const position = shown.indexOf(row);
+    if (position < 0) return;
     turn(position - position % pageSize);
     frame.scrollTop = row.offsetTop - frame.clientHeight / 2;
   }
@@ -80,6 +112,26 @@ for (const cause of document.querySelectorAll(".repro .cause")) {
     (picked = row).setAttribute("aria-current", "true");
     centre(row);
     frame.scrollIntoView({ block: "nearest" });
+    row.tabIndex = -1;
+    row.focus({ preventScroll: true });
+  }
+
+  // The table's own addresses are "#row-900" and "#filter=status:kept".
+  const ADDRESS = /^#(?:row-(\d+)|filter=(.*))$/;
+
+  function follow() {
+    const [, row, words] = location.hash.match(ADDRESS) ?? [];
+    if (row) pick(row - 1);
+    if (words === undefined) return;
+    [filter.value, suspectsOnly.checked] = [new URLSearchParams(location.hash.slice(1)).get("filter"), false];
+    select();
+    document.getElementById("table").scrollIntoView();
+    filter.focus({ preventScroll: true });
+  }
+
+  function go(address) {
+    if (address !== location.hash) history.pushState(null, "", address);
+    follow();
   }
 
   headings.forEach((heading, column) =>
@@ -89,14 +141,19 @@ for (const cause of document.querySelectorAll(".repro .cause")) {
   previous.addEventListener("click", () => turn(first - pageSize));
   next.addEventListener("click", () => turn(first + pageSize));
   document.addEventListener("click", (event) => {
-    const link = event.target.closest('a[href^="#row-"]');
-    if (link) {
+    const address = event.target.closest("a")?.getAttribute("href");
+    const plot = event.target.closest(".of-rows")?.getBoundingClientRect();
+    if (ADDRESS.test(address)) {
       event.preventDefault();
-      pick(Number(link.getAttribute("href").slice("#row-".length)) - 1);
-    } else if (plot?.contains(event.target)) {
-      const { x } = new DOMPoint(event.clientX, event.clientY).matrixTransform(plot.getScreenCTM().inverse());
-      pick(Math.floor((x - plot.dataset.left) / (plot.dataset.right - plot.dataset.left) * rows.length));
+      go(address);
+    } else if (plot && event.clientX >= plot.left) {
+      go(`#row-${Math.floor((event.clientX - plot.left) / plot.width * rows.length) + 1}`);
     }
   });
+  window.addEventListener("hashchange", follow);
+  // After Back, a browser fills the controls in again, late and without an event.
+  window.addEventListener("pageshow", () => setTimeout(() => query() === applied || select()));
+  select();
   centre(rows[table.dataset.start]);
+  follow();
 })();

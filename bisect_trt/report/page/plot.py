@@ -8,17 +8,15 @@ from collections.abc import Iterator, Sequence
 from ...core.results import Report, Row
 from ...core.text import error_text
 from ..names import short_names
-from ..viewer.rows import HIDDEN_FAULT
+from ..rows import HIDDEN_FAULT
+from .axes import HEIGHT, MOST_POINTS, across, figure, level, ticks
 from .markup import bullets, escaped, paragraph, section
 
-_WIDTH, _HEIGHT = 1000, 300
-_LEFT, _RIGHT = 56, 984
 # A log scale has no place for zero or infinity, so each has a line of its own outside it.
 _INFINITY, _TOP, _BOTTOM, _ZERO = 34, 56, 236, 258
-_MOST_POINTS = 460
 _MOST_MARKS = 24
 _MOST_DECADES = 12
-_LABEL_ROOM = 250
+_LABEL_ROOM = 40  # Percent.
 _MOST_LISTED = 10
 
 
@@ -30,7 +28,7 @@ class _Axes:
         self.low = min(max(math.floor(min(decades)), -_MOST_DECADES), self.high - 2)
 
     def x(self, place: float) -> float:
-        return round(_LEFT + (place + 0.5) / self.count * (_RIGHT - _LEFT), 1)
+        return across(place, self.count)
 
     def y(self, error: float) -> float:
         if not 0 < error < math.inf:
@@ -43,7 +41,7 @@ class _Axes:
 
 def plot_section(report: Report) -> str:
     rows = report.rows
-    span = math.ceil(len(rows) / _MOST_POINTS) or 1
+    span = math.ceil(len(rows) / MOST_POINTS) or 1
     local, accumulated = _peaks([row.local for row in rows], span), _peaks([row.accumulated for row in rows], span)
     if not local and not accumulated:
         return ""
@@ -52,18 +50,21 @@ def plot_section(report: Report) -> str:
     shapes = (
         *_grid(axes, "node, in graph order"),
         *_marks(rows, axes),
+        # Paths take no percentages, so this layer is stretched across.
+        f'<svg viewBox="0 0 100 {HEIGHT}" preserveAspectRatio="none">',
         f'<path class="accumulated" d="M{"L".join(line)}h0"/>' if line else "",
         f'<path class="local{" sparse" * (len(rows) < 120)}" d="{"".join(f"M{dot}h0" for dot in dots)}"/>',
+        "</svg>",
     )
     grouped = f" Each point is the largest of {span:,} nodes." if span > 1 else ""
+    caption = (
+        '<span class="key local">●</span> Local: the error that a node adds. '
+        '<span class="key accumulated">━</span> Accumulated: with what it inherits. '
+        f"Both are relative L2 errors.{grouped}"
+    )
     return section(
         "Error along the graph",
-        f'<figure><svg id="plot" class="plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-        f'data-left="{_LEFT}" data-right="{_RIGHT}" role="img" '
-        f'aria-label="Local and accumulated error of each node">{"".join(shapes)}</svg>'
-        '<figcaption><span class="key local">●</span> Local: the error that a node adds. '
-        '<span class="key accumulated">━</span> Accumulated: with what it inherits. '
-        f"Both are relative L2 errors.{grouped}</figcaption></figure>",
+        figure("plot", "Local and accumulated error of each node", shapes, caption, of_rows=True),
         paragraph(HIDDEN_FAULT if any(finding.hidden_by_marking for finding in report.findings) else ""),
     )
 
@@ -75,7 +76,7 @@ def samples_section(report: Report) -> str:
     # A sample that fails without any output is as wrong as can be.
     errors = [math.inf if item.error is None and item.verdict == "fault" else item.error for item in samples]
     axes = _Axes(len(samples), [error for error in errors if error is not None])
-    span, radius = math.ceil(len(samples) / _MOST_POINTS), 4 if len(samples) < 120 else 2.5
+    span, radius = math.ceil(len(samples) / MOST_POINTS), 4 if len(samples) < 120 else 2.5
 
     def label(place: int) -> str:
         return (
@@ -86,7 +87,7 @@ def samples_section(report: Report) -> str:
     for verdict in ("agree", "inconclusive", "fault"):
         own = [error if item.verdict == verdict else None for item, error in zip(samples, errors, strict=True)]
         shapes += (
-            f'<circle class="{verdict}" cx="{axes.x(place)}" cy="{axes.y(error)}" r="{radius}">'
+            f'<circle class="{verdict}" cx="{axes.x(place)}%" cy="{axes.y(error)}" r="{radius}">'
             f"<title>{escaped(label(place))}</title></circle>"
             for place, error in _peaks(own, span)
         )
@@ -95,11 +96,10 @@ def samples_section(report: Report) -> str:
     grouped = f" Each point is the largest of its verdict among {span:,} samples." if span > 1 else ""
     others = [place for place, item in enumerate(samples) if item.verdict != "agree"]
     more = [f"report.json has {len(others) - _MOST_LISTED:,} more."] if len(others) > _MOST_LISTED else []
+    caption = f"{' '.join(keys)}. The error is the largest relative L2 error of an output.{grouped}"
     return section(
         "Samples",
-        f'<figure><svg id="samples" class="plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'aria-label="The error of each sample">{"".join(shapes)}</svg><figcaption>{" ".join(keys)}. '
-        f"The error is the largest relative L2 error of an output.{grouped}</figcaption></figure>",
+        figure("samples", "The error of each sample", shapes, caption),
         bullets([*map(label, others[:_MOST_LISTED]), *more]),
     )
 
@@ -117,25 +117,22 @@ def _peaks(errors: Sequence[float | None], span: int) -> list[tuple[int, float]]
 
 def _grid(axes: _Axes, title: str) -> Iterator[str]:
     decades = range(axes.high, axes.low - 1, -math.ceil((axes.high - axes.low) / 8))
-    levels = [(axes.height(decade), f"1e{decade}" if decade else "1", "") for decade in decades]
-    for y, label, kind in (*levels, (_INFINITY, "inf", " apart"), (_ZERO, "0", " apart")):
-        yield f'<path class="grid{kind}" d="M{_LEFT} {y}H{_RIGHT}"/>'
-        yield f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{label}</text>'
-    steps = (digit * 10**power for power in range(12) for digit in (1, 2, 5))
-    step = next(step for step in steps if axes.count <= 12 * step)
-    for number in sorted({1, *range(step, axes.count + 1, step)}):
-        yield f'<text x="{axes.x(number - 1)}" y="{_ZERO + 18}" text-anchor="middle">{number}</text>'
-    yield f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 6}" text-anchor="middle">{title}</text>'
+    yield from (level(axes.height(decade), f"1e{decade}" if decade else "1") for decade in decades)
+    yield from (level(_INFINITY, "inf", "grid apart"), level(_ZERO, "0", "grid apart"))
+    yield from ticks(axes.count, title)
 
 
 def _marks(rows: Sequence[Row], axes: _Axes) -> Iterator[str]:
+    """The findings link to the same rows, so the Tab key skips these. A narrow screen has room for one name."""
     causes = [place for place, row in enumerate(rows) if row.status == "cause"]
-    labelled, names = -math.inf, short_names((rows[place].name for place in causes), 32)
+    labelled, names = -math.inf, short_names((rows[place].name for place in causes), 28)
     for place in causes[:_MOST_MARKS]:
-        x = axes.x(place)
-        label = ""
+        x, label = axes.x(place), ""
         if x - labelled > _LABEL_ROOM:
-            labelled = x
-            anchor = "start" if x < _LABEL_ROOM / 2 else "end" if x > _WIDTH - _LABEL_ROOM / 2 else "middle"
-            label = f'<text x="{x}" y="14" text-anchor="{anchor}">{escaped(names[rows[place].name])}</text>'
-        yield f'<a class="culprit" href="#row-{place + 1}"><path d="M{x} 20V{_ZERO}"/>{label}</a>'
+            labelled, anchor = x, "start" if x < 33 else "end" if x > 67 else "middle"
+            kind = "name" if place == causes[0] else "name minor"
+            label = (
+                f'<text class="{kind}" x="{x}%" y="14" text-anchor="{anchor}">{escaped(names[rows[place].name])}</text>'
+            )
+        line = f'<line x1="{x}%" x2="{x}%" y1="20" y2="{_ZERO}"/>'
+        yield f'<a class="culprit" href="#row-{place + 1}" tabindex="-1">{line}{label}</a>'

@@ -4,39 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...core.results import Diagnosis, Finding, NodeRef, Report, Workaround
-from ...core.text import counted, listing
-from ..overview import overview
-from ..viewer.rows import cause_name
+from ...core.results import Finding, Report, Workaround
+from ...core.text import counted
+from ..overview import UNCONFIRMED, next_step, overview, stop_text
+from ..remarks import notices, warning_texts
+from ..rows import source_of
 from ..workaround import is_found, latency_text, leaves_tensorrt, proof_text, runtime_of
 from .drawing import repro_figure
-from .markup import bullets, code, escaped, facts, file_link, paragraph, section
+from .markup import bullets, code, escaped, facts, file_link, filter_link, link, paragraph, prose, section
+from .nodes import NodeLinks
+from .table import has_table
 
 
 def verdict(report: Report) -> str:
     sides = report.backend and f"{report.backend} against {report.reference}"
-    run = (report.model, sides, " ".join(report.flags), counted(report.probes, "build"), f"{report.seconds:.1f} s")
-    word = escaped(report.verdict)
-    return (
-        f'<header class="{word}"><h1><span class="badge">{word}</span> bisect-trt report</h1>'
-        f'<p class="summary">{escaped(report.summary, keep_lines=True)}</p>'
-        f'<p class="quiet">{escaped(" · ".join(filter(None, run)))}</p></header>'
+    builds = report.backend and counted(report.probes, "build")
+    run = (report.model, sides, " ".join(report.flags), builds, f"{report.seconds:.1f} s")
+    word, stop, step = escaped(report.verdict), stop_text(report), next_step(report)
+    parts = (
+        f'<h1><span class="badge">{word}</span> bisect-trt report</h1>',
+        f'<p class="summary">{prose(report.summary)}</p>',
+        stop and f'<p class="stopped"><strong>Incomplete:</strong> {prose(stop)}</p>',
+        step and f'<p class="next"><strong>Next:</strong> {prose(step)}</p>',
+        f'<p class="quiet">{escaped(" · ".join(filter(None, run)))}</p>',
     )
+    return f'<header class="{word}">{"".join(parts)}</header>'
 
 
 def contents(report: Report) -> str:
-    items = "".join(f"<dt>{title}</dt><dd>{escaped(text)}</dd>" for title, text in overview(report, 100))
+    entries = [(link(anchor, title), escaped(text)) for title, text, anchor in overview(report, 100)]
+    if has_table(report):
+        entries.append((link("filter", "Table"), counted(len(report.rows), "node")))
+    items = "".join(f"<dt>{title}</dt><dd>{text}</dd>" for title, text in entries)
     return items and f"<nav><dl>{items}</dl></nav>"
 
 
-def findings(report: Report) -> Iterator[str]:
-    places = {row.name: index for index, row in enumerate(report.rows)}
+def findings(report: Report, nodes: NodeLinks) -> Iterator[str]:
     for number, finding in enumerate(report.findings, 1):
-        name = cause_name(finding)
-        place = None if name is None else places.get(name)
         words = (
             paragraph("" if finding.summary == report.summary else finding.summary),
-            _finding_facts(finding, place, "" if place is None else report.rows[place].source),
+            _finding_facts(report, number, finding, nodes),
             bullets(finding.notes),
             _retries(finding),
             finding.message and f"<pre>{escaped(finding.message, keep_lines=True)}</pre>",
@@ -45,20 +52,23 @@ def findings(report: Report) -> Iterator[str]:
         )
         figure = repro_figure(report.directory / finding.repro, finding)
         title = f"Finding {number}: {finding.kind.replace('_', ' ')}"
-        yield section(title, f'<div class="finding"><div>{"".join(words)}</div>{figure}</div>')
+        yield section(
+            title, f'<div class="finding"><div>{"".join(words)}</div>{figure}</div>', anchor=f"finding-{number}"
+        )
 
 
-def diagnosis(found: Diagnosis) -> str:
-    return section(f"Diagnosis: {found.kind}", paragraph(found.evidence), facts({"Fix": escaped(found.fix)}))
+def diagnoses(report: Report) -> Iterator[str]:
+    for number, found in enumerate(report.diagnoses, 1):
+        parts = paragraph(found.evidence), facts({"Fix": prose(found.fix)})
+        yield section(f"Diagnosis: {found.kind}", *parts, anchor=f"diagnosis-{number}")
 
 
 def workaround(found: Workaround | None) -> str:
     if found is None:
         return ""
     if not is_found(found):
-        return section(
-            "No workaround was found", paragraph("Tried:" if found.tried else "Nothing applied."), bullets(found.tried)
-        )
+        tried = paragraph("Tried:" if found.tried else "Nothing applied."), bullets(found.tried)
+        return section("No workaround was found", *tried, anchor="workaround")
     files = {
         f"Part {number}": f"{file_link(part.model)} runs on {escaped(runtime_of(part))}"
         for number, part in enumerate(found.parts, 1)
@@ -68,11 +78,13 @@ def workaround(found: Workaround | None) -> str:
         f"{title} ({proof_text(found)})",
         facts(files | {"Build with": code(" ".join(found.flags))}),
         bullets([*found.changes, latency_text(found)]),
+        anchor="workaround",
     )
 
 
 def remarks(report: Report) -> str:
-    return section("Notes", bullets(report.notices)) + section("The backend's warnings", bullets(report.warnings))
+    warnings = section("The backend's warnings", bullets(warning_texts(report)))
+    return section("Notes", bullets(notices(report))) + warnings
 
 
 def environment(report: Report) -> str:
@@ -80,27 +92,24 @@ def environment(report: Report) -> str:
     return section("Environment", facts({name: escaped(value) for name, value in known.items()}))
 
 
-def _path(node: NodeRef) -> str:
-    return " > ".join([*node.path, node.name])
-
-
-def _node(node: NodeRef) -> str:
-    return f"{code(_path(node))} ({escaped(node.op_type)})"
-
-
-def _finding_facts(finding: Finding, place: int | None, source: str) -> str:
-    cause = _node(finding.cause) if finding.cause else "not narrowed to one node"
-    state = "verified" if finding.verified else "<strong>not verified</strong>"
-    size = counted(len(finding.nodes), "node") + ("" if finding.minimal else ", not minimal")
+def _finding_facts(report: Report, number: int, finding: Finding, nodes: NodeLinks) -> str:
+    cause, symptom = finding.cause, finding.symptom
+    states = [counted(len(finding.nodes), "node"), *([] if finding.minimal else ["not minimal"])]
+    states.append("verified" if finding.verified else "<strong>not verified</strong>")
+    states += [] if finding.confirmed else [f"<strong>{UNCONFIRMED}</strong>"]
+    rows = sum(row.finding == number for row in report.rows)
     return facts(
         {
-            "Cause": cause + ("" if place is None else f', <a href="#row-{place + 1}">row {place + 1:,}</a>'),
-            "Shows at": _node(finding.symptom) if finding.symptom and finding.symptom != finding.cause else "",
-            "Source": code(source),
-            "Also in": escaped(listing(map(_path, finding.also))),
+            "Cause": nodes.one(cause) if cause else "not narrowed to one node",
+            "Source": code(source_of(report, cause)) if cause else "",
+            "Among": "" if cause else nodes.several(finding.nodes),
+            "Shows at": nodes.one(symptom) if symptom and symptom != cause else "",
+            "Compared with": "" if finding.counterpart is None else f"{code(finding.counterpart)} of the good model",
+            "Also in": nodes.several(finding.also),
+            "In the table": filter_link(f"finding:{number}", counted(rows, "row")) if rows > 1 else "",
             "Signal": escaped(finding.signal or ""),
             "Fails in": "" if finding.failure_rate is None else f"{finding.failure_rate:.0%} of runs",
-            "Repro": f"{file_link(finding.repro)} ({size}, {state})",
+            "Repro": f"{file_link(finding.repro)} ({', '.join(states)})",
             "To attach": file_link(finding.zip),
         }
     )
@@ -108,7 +117,7 @@ def _finding_facts(finding: Finding, place: int | None, source: str) -> str:
 
 def _retries(finding: Finding) -> str:
     lines = "".join(
-        "<tr>" + "".join(f"<td>{escaped(retry[key])}</td>" for key in ("python", "runtime", "result")) + "</tr>"
+        "<tr>" + "".join(f"<td>{prose(retry[key])}</td>" for key in ("python", "runtime", "result")) + "</tr>"
         for retry in finding.retries
     )
     return lines and f"<table><tr><th>interpreter</th><th>runtime</th><th>result</th></tr>{lines}</table>"

@@ -4,6 +4,6 @@ from ...core.results import Report
 
 
 def view(report: Report) -> None:
-    from .app import Viewer  # report.html shares `rows` with the viewer, and a run should not pay for Textual.
+    from .app import Viewer  # Only a user who opens the viewer should wait for Textual.
 
     Viewer(report).run()

@@ -18,10 +18,11 @@ from textual.widgets import Static
 
 from ...core.results import Report
 from ...core.text import printable, quoted
+from ..rows import HEADINGS, RowIndex, culprit, finding_row, is_measured
+from ..statuses import SUSPECTS
 from .bars import key_hints, overview_lines, prompt_line, verdict_line
 from .detail import Detail
 from .ranges import ranges_text
-from .rows import HEADINGS, SUSPECTS, RowIndex, culprit
 from .sheets import Sheet, findings_text, help_text
 from .table import Table
 
@@ -41,6 +42,7 @@ class Viewer(App[None]):
         Binding("right_square_bracket", "suspect(1)"),
         Binding("left_square_bracket", "suspect(-1)"),
         Binding("x", "culprit"),
+        *(Binding(str(number), f"finding({number})") for number in range(1, 10)),
         Binding("p", "neighbour('producer')"),
         Binding("c", "neighbour('consumer')"),
         Binding("a", "another"),
@@ -67,7 +69,7 @@ class Viewer(App[None]):
         super().__init__(ansi_color=bool(os.environ.get("NO_COLOR")))
         self.ansi_theme_dark = _PALETTE
         self.report = report
-        self.table = Table(report.rows)
+        self.table = Table(report.rows, numbered=len(report.findings) > 1)
         self._index = RowIndex(report.rows)
         self._order: Sequence[int] = range(len(report.rows))
         self._reversed = self._only_suspects = False
@@ -94,7 +96,7 @@ class Viewer(App[None]):
 
     def on_mount(self) -> None:
         self.table.show(self._order, culprit(self.report.rows))
-        if not self.report.rows:
+        if not any(is_measured(row) or row.status in SUSPECTS for row in self.report.rows):
             self.action_findings()
 
     def on_resize(self, event: events.Resize) -> None:
@@ -158,6 +160,10 @@ class Viewer(App[None]):
     def action_culprit(self) -> None:
         index = culprit(self.report.rows)
         self._jump(index, "no node is to blame" if index is None else "")
+
+    def action_finding(self, number: int) -> None:
+        index = finding_row(self.report, number) if number <= len(self.report.findings) else None
+        self._jump(index, f"no finding {number} in the table" if index is None else f"finding {number}")
 
     def action_neighbour(self, relation: str) -> None:
         origin = self.table.current

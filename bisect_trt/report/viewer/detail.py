@@ -11,9 +11,11 @@ from textual.widgets import Static
 
 from ...core.results import Report, Row
 from ...core.text import first_few, printable, shape_text
-from ..terminal import STATUS_STYLES
+from ..overview import UNCONFIRMED
+from ..remarks import flowed
+from ..rows import HIDDEN_FAULT, belongs
+from ..statuses import MEANINGS, STYLES
 from .charts import Block, charts
-from .rows import HIDDEN_FAULT, cause_name
 
 _GAP = 3
 _MOST_TENSORS = 12
@@ -43,12 +45,14 @@ class Detail(VerticalScroll):
 def describe_row(report: Report, row: Row, width: int) -> Text:
     """The numbers come before the node's wiring, so that a short pane shows them without scrolling."""
     status = printable(row.status + (f": {row.kind}" if row.kind else ""))
+    status += f", finding {row.finding}" if row.finding else ""
+    findings = {number: item for number, item in enumerate(report.findings, 1) if belongs(row, number, item)}
     outline = f"  {_bounded(row.op_type)}  {printable(row.dtype)} {shape_text(row.shape)}  "
-    lines = [Text.assemble((_bounded(row.name), "bold"), outline, (status, STATUS_STYLES.get(row.status, "")))]
-    if any(finding.hidden_by_marking and cause_name(finding) == row.name for finding in report.findings):
+    lines = [Text.assemble((_bounded(row.name), "bold"), outline, (status, STYLES.get(row.status, "")))]
+    if row.status == "cause" and any(finding.hidden_by_marking for finding in findings.values()):
         lines.append(Text(HIDDEN_FAULT, "yellow"))
-    if row.source:
-        lines.append(_fact("source", row.source))
+    known = {"module": row.module, "source": row.source, "kept": row.kept}
+    lines += (_fact(label, text) for label, text in known.items() if text)
     if row.attributes:
         lines.append(_fact("attributes", "  ".join(f"{name}={text}" for name, text in row.attributes.items())))
     found = row.detail.get("backend_shape")
@@ -61,11 +65,14 @@ def describe_row(report: Report, row: Row, width: int) -> Text:
     lines += (Text(), _fact("inputs", _names(row.inputs)), _fact("outputs", _names(row.outputs)))
     if len(row.outputs) > 1 and "tensor" in row.detail:
         lines.append(_fact("shown above", row.detail["tensor"]))
-    for number, finding in enumerate(report.findings, 1):
-        if cause_name(finding) == row.name:
-            told = [] if finding.summary == report.summary else [finding.summary]
-            lines += (Text(), _fact(f"finding {number}", " ".join([*told, *finding.notes]) or finding.summary))
-            lines.append(_fact("repro", finding.repro))
+    if row.status in MEANINGS:
+        lines.append(_fact(row.status, MEANINGS[row.status]))
+    for number, finding in findings.items():
+        told = [] if finding.summary == report.summary else [finding.summary]
+        lines += (Text(), _fact(f"finding {number}", flowed(" ".join([*told, *finding.notes]) or finding.summary)))
+        lines.append(_fact("repro", finding.repro + ("" if finding.confirmed else f", {UNCONFIRMED}")))
+        if finding.counterpart is not None:
+            lines.append(_fact("compared with", finding.counterpart))
     return Text("\n").join(lines)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 from collections.abc import Callable
 from typing import ClassVar
@@ -16,14 +15,17 @@ from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from ...core.results import Report
-from ...core.text import printable
-from ..terminal import print_report
+from ...core.text import counted, printable
+from ..names import place_text
+from ..remarks import flowed, notices, warning_texts
+from ..statuses import MEANINGS
+from ..terminal import print_results
 
 _HELP = {
     "Move": {
         "↑ ↓ j k": "one row; also PgUp, PgDn, Home, End and the mouse",
         "] [": "the next or the previous suspect",
-        "x": "the culprit",
+        "x 1-9": "the culprit; that of a finding",
         "p c": "a producer or a consumer, the one with the largest error first",
         "a": "another of those producers or consumers",
         "b": "back to where the last jump began",
@@ -33,7 +35,8 @@ _HELP = {
         "f o": "filter; only the suspects",
         "s S r": "sort by the next or the previous column; reverse",
         "Esc": "drop the search and the filters",
-        "queries": "words, op:Conv, status:ok, local>1e-3, accum<1, zeros>90%, nan>0",
+        "queries": "words, op:Conv, status:ok, local>1e-3, accum<1, zeros>90%, nan>0,",
+        "": "module:attn, finding:2",
     },
     "Read": {
         "Enter Tab": "enlarge the detail pane; move into it to scroll",
@@ -44,6 +47,7 @@ _HELP = {
         "accum.": "the relative error of its output, with what it inherits",
         "zeros NaN": "shares of the backend's elements that are zero, or not finite",
     },
+    "Statuses": MEANINGS,
 }
 
 
@@ -86,13 +90,18 @@ def findings_text(report: Report, width: int) -> Text:
         highlight=False,
         emoji=False,
     )
-    print_report(dataclasses.replace(report, rows=[], notices=[], warnings=[]), console, every_row=True)
+    print_results(report, console)
     sections = {
         f"The backend's words for finding {number}": (finding.log_tail or finding.message).splitlines()
         for number, finding in enumerate(report.findings, 1)
     }
     facts = {"model": report.model, "inputs": report.sample, "flags": " ".join(report.flags), **report.environment}
-    sections["Notes"], sections["The backend's warnings"] = report.notices, report.warnings
+    if precision := report.precision:
+        for title, nodes in (("In higher precision", precision.kept), ("What loses most", precision.ranking)):
+            sections[title] = [f"{place_text(node)}, {node.reason}" for node in nodes]
+    sections["Notes"], sections["The backend's warnings"] = list(map(flowed, notices(report))), warning_texts(report)
+    facts["sides"] = report.backend and f"{report.backend} against {report.reference}"
+    facts["run"] = f"{counted(report.probes, 'build')}, {report.seconds:.1f} s"
     sections["Environment"] = [f"{name}: {value}" for name, value in facts.items() if value]
     text = Text.from_ansi(printed.getvalue().rstrip())
     for title, lines in sections.items():

@@ -21,12 +21,13 @@ from textual.strip import Strip
 from ...core.results import Row
 from ...core.text import printable, shape_text
 from ..names import short_names
-from ..terminal import STATUS_STYLES, cells
-from .rows import HEADINGS, SUSPECTS
+from ..rows import HEADINGS, LEAST_MODULE_WIDTH, cells, status_text
+from ..statuses import STYLES, SUSPECTS
 
 _NODE, _OPERATOR, _SHAPE, _STATUS = 1, 2, 3, 8
 _NUMBERS = (0, 4, 5, 6, 7)
 _BAR_DECADES = 8
+_WIDEST_MODULE = 40
 
 
 class Table(ScrollView, can_focus=True):
@@ -37,7 +38,7 @@ class Table(ScrollView, can_focus=True):
         Binding("down,j", "step(1)", show=False),
         Binding("pageup", "page(-1)", show=False),
         Binding("pagedown,space", "page(1)", show=False),
-        Binding("home,g", "edge(False)", show=False),
+        Binding("home", "edge(False)", show=False),
         Binding("end,G", "edge(True)", show=False),
     ]
 
@@ -49,13 +50,16 @@ class Table(ScrollView, can_focus=True):
             super().__init__()
             self.heading = heading
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], numbered: bool) -> None:
         super().__init__()
         self.shown: Sequence[int] = range(len(rows))
         self.position = 0
         self.sorted_by = HEADINGS[0]
         self._table_rows = rows
-        self._wanted_widths = _natural_widths(rows)
+        self._wanted_widths = _natural_widths(rows, numbered)
+        self._numbered = numbered
+        self._module_width = min(_WIDEST_MODULE, max((cell_len(row.module) for row in rows if row.module), default=0))
+        self._modules = functools.lru_cache(1)(lambda width: short_names((row.module for row in rows), width))
         self._names = functools.lru_cache(1)(lambda width: short_names((row.name for row in rows), width))
 
     @property
@@ -99,16 +103,22 @@ class Table(ScrollView, can_focus=True):
     def render_line(self, y: int) -> Strip:
         widths, gap, spare = self._columns()
         base, position = self.rich_style, self.scroll_offset.y + y - 1
+        # The module has first claim on the spare room.
+        room = min(spare - gap, max(self._module_width, len("module"))) if spare > LEAST_MODULE_WIDTH else 0
+        room = room if self._module_width else 0
+        spare -= room and room + gap
         if y == 0:
             base += Style(bold=True)
             marker, texts, bar = " ", list(HEADINGS), "accum., log scale" if spare >= 17 else ""
+            module = "module"
             styles = ["underline" if heading == self.sorted_by else "" for heading in (*HEADINGS, None)]
         elif position < len(self.shown):
             row = self._table_rows[self.shown[position]]
-            marker, texts = " ", [str(self.shown[position] + 1), *cells(row)]
+            marker, texts = " ", [str(self.shown[position] + 1), *cells(row, self._numbered)]
+            module = self._modules(room)[row.module] if room else ""
             texts[_NODE] = self._names(widths[_NODE])[row.name]
-            bar, colour = _bar(row.accumulated, min(spare, 24)), STATUS_STYLES.get(row.status, "")
-            plain = colour if row.status in (*SUSPECTS, "unchecked") else ""
+            bar, colour = _bar(row.accumulated, min(spare, 24) if spare >= 8 else 0), STYLES.get(row.status, "")
+            plain = colour if row.status in (*SUSPECTS, "unchecked", "folded") else ""
             styles = ["dim", *[plain] * (_STATUS - 1), colour, colour]
             if position == self.position:
                 # Reverse video and a marker, as neither depends on colour.
@@ -122,6 +132,8 @@ class Table(ScrollView, can_focus=True):
                 Segment(_fitted(text, width, column), base + Style.parse(styles[column])),
                 Segment(" " * gap, base),
             )
+        if room:
+            segments.append(Segment(set_cell_size(module, room + gap), base))
         segments.append(Segment(bar, base + Style.parse(styles[-1])))
         return Strip(segments).adjust_cell_length(self.size.width, base)
 
@@ -137,17 +149,17 @@ class Table(ScrollView, can_focus=True):
         self.scroll_to(y=max(0, top), animate=False, immediate=True, force=True)
 
     def _columns(self) -> tuple[list[int], int, int]:
-        """The columns' widths, the gap between them, and the room that is left for the bar."""
+        """The columns' widths, the gap between them, and the room that is left for the module and the bar."""
         widths, room = list(self._wanted_widths), self.scrollable_content_region.width - 1
         gap = 2 if sum(widths) + 2 * len(widths) <= room else 1
         for _ in range(sum(widths) + gap * (len(widths) - 1) - room):
             widest = max((_NODE, _OPERATOR, _SHAPE), key=lambda column: widths[column] / (2 if column == _NODE else 1))
             widths[widest] = max(4, widths[widest] - 1)
         spare = room - sum(widths) - gap * len(widths)
-        return widths, gap, spare if spare >= 8 else 0
+        return widths, gap, max(0, spare)
 
 
-def _natural_widths(rows: Sequence[Row]) -> list[int]:
+def _natural_widths(rows: Sequence[Row], numbered: bool) -> list[int]:
     def widest(texts: set[str], most: int) -> int:
         return min(most, max((len(text) if text.isascii() else cell_len(text) for text in texts), default=0))
 
@@ -157,8 +169,9 @@ def _natural_widths(rows: Sequence[Row]) -> list[int]:
         widest({printable(row.name) for row in rows}, 80),
         widest({printable(row.op_type) for row in rows}, 24),
         widest(set(map(shape_text, shapes)), 24),
-        *(7, 7, 4, 4),
-        widest({row.status for row in rows}, 9),
+        *[7 + any(row.simulated for row in rows)] * 2,
+        *(4, 4),
+        widest({status_text(row, numbered) for row in rows}, 20),
     )
     return [max(width, len(heading)) for width, heading in zip(widths, HEADINGS, strict=True)]
 

@@ -1,4 +1,4 @@
-"""Questions about the table's rows: which is the culprit, which are connected, which match, and in what order."""
+"""The table's rows: their texts, which are to blame, which are connected, which match, and in what order."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from ...core.results import Finding, Row
-from ...core.text import printable
+from ..core.results import Finding, NodeRef, Report, Row
+from ..core.text import error_text, printable, shape_text
+from .names import row_name
+from .statuses import SEVERITY, SUSPECTS, labels
 
 HEADINGS = ("#", "node", "operator", "shape", "local", "accum.", "zeros", "NaN", "status")
-SUSPECTS = ("cause", "symptom", "involved", "suspect", "overflow", "underflow")
-SEVERITY = {status: rank for rank, status in enumerate((*SUSPECTS, "inherited", "ok", "unchecked"))}
+LEAST_MODULE_WIDTH = 12
 HIDDEN_FAULT = "Exposing every tensor hides this fault, so these numbers may not show it."
+REPRO_FIGURES = "A finding quotes the shapes and errors of its repro, and the table those of the whole model."
 
 _KEYS: dict[str, Callable[[Row], Any]] = {
     "node": lambda row: row.name.casefold(),
@@ -31,15 +33,68 @@ _MEASURES = {"local": "local", "accum": "accumulated", "zeros": "zeros", "nan": 
 _BOUND = re.compile(r"(local|accum|zeros|nan)\.?([<>])(.+)")
 
 
+def cells(row: Row, numbered: bool = False) -> tuple[str, ...]:
+    """A row's texts, under all the headings but the first. With `numbered`, the status has the row's finding."""
+    shares = (
+        "-" if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}" for share in (row.zeros, row.nonfinite)
+    )
+    errors = ("~" * (row.simulated and error is not None) + error_text(error) for error in (row.local, row.accumulated))
+    operator = f"{row.op_type} on {row.provider}" if row.provider else row.op_type
+    return printable(row.name), printable(operator), shape_text(row.shape), *errors, *shares, status_text(row, numbered)
+
+
+def status_text(row: Row, numbered: bool) -> str:
+    return printable(", ".join(labels(row)) + (f" [{row.finding}]" if numbered and row.finding else ""))
+
+
+def is_measured(row: Row) -> bool:
+    return row.local is not None or row.accumulated is not None
+
+
 def culprit(rows: Sequence[Row]) -> int | None:
-    """The first of the rows that are most to blame, if any is."""
+    """The first of the rows that are most to blame, in the first finding that has one."""
     suspects = [index for index, row in enumerate(rows) if row.status in SUSPECTS]
-    return min(suspects, key=lambda index: SEVERITY[rows[index].status], default=None)
+    return min(suspects, key=lambda at: (rows[at].finding or math.inf, SEVERITY[rows[at].status]), default=None)
 
 
-def cause_name(finding: Finding) -> str | None:
-    """The name of the cause's row. A node inside a body has none of its own, and takes that of the outermost node."""
-    return [*finding.cause.path, finding.cause.name][0] if finding.cause else None
+def row_of(rows: Sequence[Row], node: NodeRef) -> int | None:
+    name = row_name(node)
+    return next((index for index, row in enumerate(rows) if row.name == name), None)
+
+
+def finding_row(report: Report, number: int) -> int | None:
+    """The row of the finding's cause or, if it has none, of the first of its nodes."""
+    rows, finding = report.rows, report.findings[number - 1]
+    place = row_of(rows, finding.cause) if finding.cause else None
+    return next((index for index, row in enumerate(rows) if row.finding == number), None) if place is None else place
+
+
+def belongs(row: Row, number: int, finding: Finding) -> bool:
+    """One node can be the cause of several findings, of which its row names the first."""
+    return row.finding == number or (finding.cause is not None and row_name(finding.cause) == row.name)
+
+
+def source_of(report: Report, node: NodeRef) -> str:
+    """In an earlier version's folder, only the rows have one."""
+    place = None if node.source else row_of(report.rows, node)
+    return node.source if place is None else report.rows[place].source
+
+
+def origin_text(report: Report, finding: Finding) -> str:
+    """Where the cause is in the author's code."""
+    cause = finding.cause
+    return ", ".join(filter(None, (cause.module and f"`{cause.module}`", source_of(report, cause)))) if cause else ""
+
+
+def quotes_repro(report: Report) -> bool:
+    """Whether a summary has figures that were taken on a repro, which is often smaller than the model."""
+    return any(
+        finding.cause
+        and finding.counterpart is None
+        and finding.blame == "backend"
+        and (finding.kind in ("mismatch", "shape") or finding.symptom != finding.cause)
+        for finding in report.findings
+    )
 
 
 def _largest_first(measure: float | None) -> float | None:
@@ -83,7 +138,11 @@ class RowIndex:
         if field == "op" and value:
             return lambda index: rows[index].op_type.casefold() == value
         if field == "status" and value:
-            return lambda index: rows[index].status.startswith(value)
+            return lambda index: any(label.startswith(value) for label in labels(rows[index]))
+        if field == "module" and value:
+            return lambda index: value in rows[index].module.casefold()
+        if field == "finding" and value:
+            return lambda index: str(rows[index].finding) == value
         if bound := _BOUND.fullmatch(word):
             with contextlib.suppress(ValueError):
                 measure, sign = _MEASURES[bound[1]], 1 if bound[2] == ">" else -1
@@ -95,7 +154,7 @@ class RowIndex:
     @cached_property
     def _texts(self) -> list[str]:
         return [
-            printable(" ".join((row.name, row.op_type, row.status, row.source, *row.outputs))).casefold()
+            printable(" ".join((row.name, row.op_type, *labels(row), row.module, row.source, *row.outputs))).casefold()
             for row in self.rows
         ]
 
