@@ -144,4 +144,4 @@ def test_a_phone_shows_whole_numbers_and_labels_that_can_be_read(browse, tmp_pat
         range.selectNodeContents(one.firstChild ?? one);
         return range.getClientRects().length;
     })"""
-    assert max(page.locator(".number, .figures td, #row-4 td + td + td").evaluate_all(count_lines)) == 1
+    assert max(page.locator(".whole, .figures td, #row-4 td + td + td").evaluate_all(count_lines)) == 1

@@ -22,7 +22,7 @@ _STATUSES = {
     "underflow": _Status("yellow", "too small for fp16"),
     "inherited": _Status("cyan", "off because its input is"),
     "ok": _Status("green", "right, given its input"),
-    "unchecked": _Status("dim", "not judged on the backend"),
+    "unchecked": _Status("dim", "not judged"),
     "folded": _Status("dim", "arithmetic on constants and shapes, which the builder does"),
 }
 SEVERITY = {status: rank for rank, status in enumerate(_STATUSES)}

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from ...core.text import printable
 
-# A browser would break the line at its minus.
-_EXPONENT = re.compile(r"\d(?:\.\d+)?e-\d+")
+# A browser would break the line at the minus of an exponent, or within a flag.
+_UNBROKEN = re.compile(r"\d(?:\.\d+)?e-\d+|(?<!\S)--[a-z][\w-]{1,24}")
 
 
 def escaped(text: str, keep_lines: bool = False) -> str:
@@ -19,7 +19,7 @@ def escaped(text: str, keep_lines: bool = False) -> str:
 
 def prose(text: str) -> str:
     """Sentences, whose line breaks are no part of a name."""
-    return _EXPONENT.sub(r'<span class="number">\g<0></span>', escaped(text, keep_lines=True))
+    return _UNBROKEN.sub(r'<span class="whole">\g<0></span>', escaped(text, keep_lines=True))
 
 
 def section(title: str, *parts: str, anchor: str = "") -> str:

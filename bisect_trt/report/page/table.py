@@ -16,7 +16,7 @@ PAGE_ROWS = 200
 
 _CONTROLS = (
     '<div class="controls"><input id="filter" type="search" aria-label="Filter" '
-    'placeholder="Words, op:Conv, status:ok, module:attn, local&gt;1e-3">'
+    'placeholder="Words, op:Conv, status:ok, module:attn">'
     '<label><input id="suspects" type="checkbox"{checked}> Suspects only</label><span id="range" role="status"></span>'
     '<button id="previous">Previous</button><button id="next">Next</button></div>'
 )
@@ -43,6 +43,7 @@ def table_section(report: Report) -> str:
         f'data-start="{start}" data-page="{PAGE_ROWS}" '
         f'data-statuses="{" ".join(SEVERITY)}" data-suspects="{" ".join(SUSPECTS)}"'
     )
+    settings += ' class="modules"' * ("module" in extras)
     remarks = (_COLUMNS, SIMULATED * any(row.simulated for row in rows), REPRO_FIGURES * quotes_repro(report))
     return section(
         "Divergence table",
