@@ -104,7 +104,7 @@ def test_a_fault_in_many_places_keeps_the_table_short(tmp_path):
 def test_it_says_that_the_headline_is_the_repros_but_not_in_a_diff(tmp_path):
     report = faulty(tmp_path)
     assert "shapes and errors of its repro" in printed(report, 400)
-    report.findings, report.backend = [finding_at("pool", counterpart="t7")], ""
+    report.findings = [finding_at("pool", counterpart="t7")]
     text = printed(report, 400)
     assert ("of its repro" in text, "builds" in text, "'t7' of the good model" in text) == (False, False, True)
 

@@ -267,3 +267,10 @@ def test_digits_go_to_the_findings_and_rows_name_their_finding_and_module(tmp_pa
     assert (missing.cursor, "no finding 3" in missing.text) == ("node_700", True)
     assert "which the builder does" in keys.text
     assert filtered.names == ["node_40", "node_41", "node_42", "node_43"]
+
+
+def test_a_diff_has_a_good_and_an_other_side(report):
+    report.findings = [finding_at("pool", summary="They part here.", counterpart="t7")]
+    text = describe_row(report, report.rows[3], 40).plain
+    assert ["Values", "good", "other"] in [line.split() for line in text.splitlines()]
+    assert ("compared with: t7" in text, "backend" in text) == (True, False)

@@ -61,6 +61,18 @@ def finding_entries(report: Report, name_width: int) -> Iterator[Entry]:
         yield Entry(f"Finding {number}", printable(text), f"finding-{number}")
 
 
+def own_summary(report: Report, finding: Finding) -> str:
+    """Empty for the finding that the headline tells of."""
+    return "" if report.summary.startswith(finding.summary.rstrip(".")) else finding.summary
+
+
+def run_text(report: Report) -> str:
+    """The two sides, and what comparing them took. A diff builds nothing."""
+    sides = report.backend and f"{report.backend} against {report.reference}: "
+    builds = f"{counted(report.probes, 'build')}, " if report.probes else ""
+    return f"{sides}{builds}{report.seconds:.1f} s"
+
+
 def steps_text(steps: Steps) -> str:
     count = counted(steps.count, "step")
     if steps.first_difference is None:

@@ -81,9 +81,11 @@ def source_of(report: Report, node: NodeRef) -> str:
 
 
 def origin_text(report: Report, finding: Finding) -> str:
-    """Where the cause is in the author's code."""
-    cause = finding.cause
-    return ", ".join(filter(None, (cause.module and f"`{cause.module}`", source_of(report, cause)))) if cause else ""
+    """Where the cause is in the author's code, as far as the summary has not said so."""
+    if finding.cause is None:
+        return ""
+    module = finding.cause.module and f"`{finding.cause.module}`"
+    return ", ".join(filter(None, ("" if module in finding.summary else module, source_of(report, finding.cause))))
 
 
 def quotes_repro(report: Report) -> bool:

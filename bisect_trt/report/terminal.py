@@ -15,7 +15,7 @@ from ..core.text import budget_text, counted, first_few, printable, quoted
 from .excerpt import chosen_rows, legend, table_lines
 from .folder import PAGE
 from .names import place_text
-from .overview import UNCONFIRMED, finding_entries, next_step, steps_text, stop_text
+from .overview import UNCONFIRMED, finding_entries, next_step, own_summary, run_text, steps_text, stop_text
 from .precision import COLUMNS, measurement_cells, weakly_typed_text
 from .progress import progress_line
 from .remarks import flowed, merged_warnings, notices
@@ -89,10 +89,10 @@ def _print_finding(report: Report, number: int, finding: Finding, console: Conso
         soft_wrap=True,
     )
     origin = origin_text(report, finding)
-    told = [finding.summary, origin and f"Where: {origin}"] if several else []
+    told = [own_summary(report, finding), origin and f"Where: {origin}"] if several else []
     if finding.cause is None and finding.nodes:
         told.append(f"The nodes are {_nodes_text(finding.nodes)}.")
-    if finding.counterpart is not None:
+    if finding.counterpart is not None and quoted(finding.counterpart) not in finding.summary:
         told.append(f"It was compared with {quoted(finding.counterpart)} of the good model.")
     if finding.also:
         told.append(f"The same fault is in {_nodes_text(finding.also)}.")
@@ -144,9 +144,7 @@ def _print_remarks(report: Report, console: Console) -> None:
     for note in shown:
         _print_labelled(console, "Note", note, "yellow")
     if report.backend:
-        builds = counted(report.probes, "build")
-        facts = f"{report.backend} against {report.reference}: {builds}, {report.seconds:.1f} s."
-        console.print(Text(printable(facts), "dim"))
+        console.print(Text(f"{printable(run_text(report))}.", "dim"))
 
 
 def _print_labelled(console: Console, label: str, text: str, style: str = "bold") -> None:

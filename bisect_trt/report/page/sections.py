@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...core.results import Finding, Report, Workaround
 from ...core.text import counted
-from ..overview import UNCONFIRMED, next_step, overview, stop_text
+from ..overview import UNCONFIRMED, next_step, overview, own_summary, run_text, stop_text
 from ..remarks import notices, warning_texts
 from ..rows import source_of
 from ..workaround import is_found, latency_text, leaves_tensorrt, proof_text, runtime_of
@@ -17,9 +17,7 @@ from .table import has_table
 
 
 def verdict(report: Report) -> str:
-    sides = report.backend and f"{report.backend} against {report.reference}"
-    builds = report.backend and counted(report.probes, "build")
-    run = (report.model, sides, " ".join(report.flags), builds, f"{report.seconds:.1f} s")
+    run = (report.model, " ".join(report.flags), run_text(report))
     word, stop, step = escaped(report.verdict), stop_text(report), next_step(report)
     parts = (
         f'<h1><span class="badge">{word}</span> bisect-trt report</h1>',
@@ -42,7 +40,7 @@ def contents(report: Report) -> str:
 def findings(report: Report, nodes: NodeLinks) -> Iterator[str]:
     for number, finding in enumerate(report.findings, 1):
         words = (
-            paragraph("" if finding.summary == report.summary else finding.summary),
+            paragraph(own_summary(report, finding)),
             _finding_facts(report, number, finding, nodes),
             bullets(finding.notes),
             _retries(finding),

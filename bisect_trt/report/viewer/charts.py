@@ -18,9 +18,15 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 _HISTOGRAM_HEIGHT = 2
 
 
-def charts(row: Row) -> list[Block]:
+def charts(row: Row, in_diff: bool) -> list[Block]:
+    names = ("good", "other") if in_diff else tuple(_SIDES)
     detail = row.detail
-    blocks = _worst(detail.get("worst")), _statistics(detail), _places(detail), _histogram(detail.get("histogram"))
+    blocks = (
+        _worst(detail.get("worst"), names),
+        _statistics(detail, names),
+        _places(detail),
+        _histogram(detail.get("histogram"), names),
+    )
     return [block for block in blocks if block]
 
 
@@ -32,7 +38,8 @@ def _number(value: Any, digits: int) -> str:
 def _grid(title: str, lines: Sequence[Sequence[str]]) -> Block:
     """A title and labels down the left, and numbers in right-aligned columns under the headings of the first line."""
     widths = [max(map(len, column)) for column in zip((title, *lines[0][1:]), *lines[1:], strict=True)]
-    headings = [(f"  {text:>{widths[at]}}", _SIDES.get(text, "dim")) for at, text in enumerate(lines[0]) if at]
+    colours = ("", *_SIDES.values(), "dim")
+    headings = [(f"  {text:>{widths[at]}}", colours[at]) for at, text in enumerate(lines[0]) if at]
     block = [Text.assemble((title.ljust(widths[0]), "bold"), *headings)]
     for line in lines[1:]:
         numbers = "".join(f"  {text:>{widths[at]}}" for at, text in enumerate(line) if at)
@@ -40,20 +47,20 @@ def _grid(title: str, lines: Sequence[Sequence[str]]) -> Block:
     return block
 
 
-def _statistics(detail: Mapping[str, Any]) -> Block:
+def _statistics(detail: Mapping[str, Any], names: Sequence[str]) -> Block:
     sides = [detail.get(side) or {} for side in _SIDES]
     if not any(sides):
         return []
     lines = [(name, *(_number(side.get(name, "-"), 4) for side in sides)) for name in ("min", "max", "mean", "std")]
-    return _grid("Values", [("", *_SIDES), *lines])
+    return _grid("Values", [("", *names), *lines])
 
 
-def _worst(elements: Sequence[Mapping[str, Any]] | None) -> Block:
+def _worst(elements: Sequence[Mapping[str, Any]] | None, names: Sequence[str]) -> Block:
     if elements is None:
         return []
     if not elements:
         return [Text("Every element is equal.", "bold")]
-    lines = [("", *_SIDES, "off by")]
+    lines = [("", *names, "off by")]
     for element in elements:
         wanted, got = element["reference"], element["backend"]
         # As many digits as it takes to tell the two apart.
@@ -64,17 +71,17 @@ def _worst(elements: Sequence[Mapping[str, Any]] | None) -> Block:
     return _grid("Worst", lines)
 
 
-def _histogram(histogram: Mapping[str, Any] | None) -> Block:
+def _histogram(histogram: Mapping[str, Any] | None, names: Sequence[str]) -> Block:
     if not histogram:
         return []
     # Square roots keep the tails in sight beside a spike at zero, which every Relu has.
     tallest = math.sqrt(max(count for side in _SIDES for count in histogram[side])) or 1
     block = [Text("Histogram", "bold")]
-    for side, colour in _SIDES.items():
+    for (side, colour), name in zip(_SIDES.items(), names, strict=True):
         heights = [math.ceil(math.sqrt(count) / tallest * (8 * _HISTOGRAM_HEIGHT - 1)) for count in histogram[side]]
         for floor in range(8 * _HISTOGRAM_HEIGHT - 8, -1, -8):
             bars = "".join(_LEVELS[min(height - floor, 8) - 1] if height > floor else " " for height in heights)
-            block.append(Text(f"{'' if floor else side:<10}{bars}", colour))
+            block.append(Text(f"{'' if floor else name:<10}{bars}", colour))
     low, high = _number(histogram["low"], 4), _number(histogram["high"], 4)
     block.append(Text(f"{'':<10}{low} {high:>{max(0, len(histogram['backend']) - len(low) - 1)}}", "dim"))
     return block

@@ -11,7 +11,7 @@ from textual.widgets import Static
 
 from ...core.results import Report, Row
 from ...core.text import first_few, printable, shape_text
-from ..overview import UNCONFIRMED
+from ..overview import UNCONFIRMED, own_summary
 from ..remarks import flowed
 from ..rows import HIDDEN_FAULT, belongs
 from ..statuses import MEANINGS, STYLES
@@ -47,6 +47,7 @@ def describe_row(report: Report, row: Row, width: int) -> Text:
     status = printable(row.status + (f": {row.kind}" if row.kind else ""))
     status += f", finding {row.finding}" if row.finding else ""
     findings = {number: item for number, item in enumerate(report.findings, 1) if belongs(row, number, item)}
+    in_diff = any(finding.counterpart is not None for finding in report.findings)
     outline = f"  {_bounded(row.op_type)}  {printable(row.dtype)} {shape_text(row.shape)}  "
     lines = [Text.assemble((_bounded(row.name), "bold"), outline, (status, STYLES.get(row.status, "")))]
     if row.status == "cause" and any(finding.hidden_by_marking for finding in findings.values()):
@@ -57,8 +58,9 @@ def describe_row(report: Report, row: Row, width: int) -> Text:
         lines.append(_fact("attributes", "  ".join(f"{name}={text}" for name, text in row.attributes.items())))
     found = row.detail.get("backend_shape")
     if found is not None and row.shape is not None and found != row.shape:
-        lines.append(_fact("shape", f"{shape_text(found)} from the backend, {shape_text(row.shape)} expected"))
-    for block in _packed(charts(row), width):
+        side = "the other model" if in_diff else "the backend"
+        lines.append(_fact("shape", f"{shape_text(found)} from {side}, {shape_text(row.shape)} expected"))
+    for block in _packed(charts(row, in_diff), width):
         lines += (Text(), *block)
     if not row.detail:
         lines += (Text(), Text("No values were recorded for this node.", "dim"))
@@ -68,8 +70,8 @@ def describe_row(report: Report, row: Row, width: int) -> Text:
     if row.status in MEANINGS:
         lines.append(_fact(row.status, MEANINGS[row.status]))
     for number, finding in findings.items():
-        told = [] if finding.summary == report.summary else [finding.summary]
-        lines += (Text(), _fact(f"finding {number}", flowed(" ".join([*told, *finding.notes]) or finding.summary)))
+        told = " ".join(filter(None, [own_summary(report, finding), *finding.notes]))
+        lines += (Text(), _fact(f"finding {number}", flowed(told or finding.summary)))
         lines.append(_fact("repro", finding.repro + ("" if finding.confirmed else f", {UNCONFIRMED}")))
         if finding.counterpart is not None:
             lines.append(_fact("compared with", finding.counterpart))

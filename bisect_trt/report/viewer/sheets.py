@@ -15,8 +15,9 @@ from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from ...core.results import Report
-from ...core.text import counted, printable
+from ...core.text import printable
 from ..names import place_text
+from ..overview import run_text
 from ..remarks import flowed, notices, warning_texts
 from ..statuses import MEANINGS
 from ..terminal import print_results
@@ -100,8 +101,7 @@ def findings_text(report: Report, width: int) -> Text:
         for title, nodes in (("In higher precision", precision.kept), ("What loses most", precision.ranking)):
             sections[title] = [f"{place_text(node)}, {node.reason}" for node in nodes]
     sections["Notes"], sections["The backend's warnings"] = list(map(flowed, notices(report))), warning_texts(report)
-    facts["sides"] = report.backend and f"{report.backend} against {report.reference}"
-    facts["run"] = f"{counted(report.probes, 'build')}, {report.seconds:.1f} s"
+    facts["run"] = run_text(report)
     sections["Environment"] = [f"{name}: {value}" for name, value in facts.items() if value]
     text = Text.from_ansi(printed.getvalue().rstrip())
     for title, lines in sections.items():
