@@ -15,8 +15,8 @@ from bisect_trt.core.formats import FP16
 from bisect_trt.probe.bench import Bench
 from bisect_trt.probe.comparison import worst
 from bisect_trt.probe.cutter import Cutter
+from bisect_trt.probe.turns import Turns
 from bisect_trt.reference.precision import Precision
-from bisect_trt.studies import samples
 
 HALF = Precision(half=FP16)
 DETECTOR = """g (float[1, 300, 4] boxes, float[1, 1, 300] logits) => (float[1, ?, 4] y) {
@@ -270,7 +270,7 @@ def test_a_plain_agreement_has_no_caveat(run):
 
 
 def test_samples_that_passed_are_counted_when_time_runs_out(run, monkeypatch):
-    monkeypatch.setattr(samples, "doubtful_output", Mock(side_effect=[None, None, OutOfTime]))
+    monkeypatch.setattr(Turns, "note", Mock(side_effect=[None, None, OutOfTime]))
     report = run(chain(3), [{"x": normal(2, 8, seed=seed)} for seed in range(5)])
     assert (report.verdict, report.summary.endswith("Of 5 samples, 2 passed.")) == ("inconclusive", True)
 

@@ -20,7 +20,8 @@ from ..probe.bench import Bench
 from ..probe.fault import Fault
 from ..probe.prober import Prober
 from ..probe.request import Request
-from ..studies.locate.reducer import RATE_BUILDS, Reducer
+from ..probe.retries import RATE_BUILDS
+from ..studies.locate.reducer import Reducer
 
 
 def verify(bench: Bench, fault: Fault, archive: Path, plugins: Mapping[str, str]) -> tuple[ScriptResult, Fault]:
@@ -42,7 +43,7 @@ def retry(bench: Bench, other: Prober, python: str, fault: Fault, source: Case, 
     until = "run" if failure.needs_run else "build"
     try:
         label, config = other.runtime.label, _same_build(bench, other, graph)
-        request = Request(graph, config, [feeds], source.profile, path, until=until)  # type: ignore[arg-type]
+        request = Request(graph, config, [feeds], source.profile, path, until=until, before=source.before)  # type: ignore[arg-type]
         for _ in range(fault.tries):
             probe = bench.assess(source, other.run(request), judged=not failure.gave_no_output)
             if not probe.passed:

@@ -13,8 +13,15 @@ from .metrics import relative_error
 CLOSE = 0.01
 # An error above this share of an output is not called rounding merely because a wide envelope allows it.
 VISIBLE = 0.1
+# Nor is one that is also this many times what rounding is known to give.
+FAR_FACTOR = 3
 # Shuffling a nearly constant tensor leaves it right, so a decoy counts only when it is this far off.
 _PLAINLY_WRONG = 0.3
+
+
+def is_blank(expected: np.ndarray) -> bool:
+    """Whether the reference has no number to compare: the tensor is empty, or all NaN and infinity."""
+    return not expected.size or (expected.dtype.kind == "f" and not np.isfinite(expected).any())
 
 
 def only_nan(expected: np.ndarray) -> bool:

@@ -72,12 +72,13 @@ def reordered(expected: np.ndarray, actual: np.ndarray) -> bool:
     """Whether `actual` has exactly the expected rows along some axis, in another order."""
 
     def sorted_rows(array: np.ndarray, axis: int) -> np.ndarray:
-        rows = _rows(array, axis)
+        rows = np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
         return rows[np.lexsort(rows.T)]
 
-    if expected.shape != actual.shape or expected.dtype == object:
+    if expected.shape != actual.shape or expected.dtype == object or not expected.size:
         return False
-    return any(np.array_equal(sorted_rows(expected, axis), sorted_rows(actual, axis)) for axis in range(expected.ndim))
+    pairs = ((sorted_rows(expected, axis), sorted_rows(actual, axis)) for axis in range(expected.ndim))
+    return any(np.array_equal(*pair, equal_nan=expected.dtype.kind == "f") for pair in pairs)
 
 
 def _differing_axes(first: np.ndarray, second: np.ndarray) -> set[int]:

@@ -23,6 +23,7 @@ class Dataset(Sequence[Case]):
     """Holds no arrays: a case is read when it is asked for. `given` are the user's min, opt and max shapes.
 
     `names`, `notices` and `shapes` have an item for each sample. Reading them all once here refuses a bad one early.
+    `before` reads the feeds that an engine is to run before a sample, for those samples that have any.
     An input with a default becomes one of `graph`'s inputs if any sample has another value for it, unless the backend
     `fixes_defaults`. Then that sample is refused.
     """
@@ -44,6 +45,7 @@ class Dataset(Sequence[Case]):
         self._file = file
         self._readers: list[Callable[[], dict[str, np.ndarray]]] = []
         self._own_profiles: list[Profile] = []
+        self.before: dict[int, Callable[[], dict[str, np.ndarray]]] = {}
         self._given = given
 
         def feeds(sample: Sample) -> dict[str, np.ndarray]:
@@ -81,7 +83,11 @@ class Dataset(Sequence[Case]):
         return len(self.names)
 
     def __getitem__(self, index: int) -> Case:  # type: ignore[override]
-        return self.case(self._readers[index]())
+        case = self.case(self.feeds(index))
+        return case.after(self.before[index]()) if index in self.before else case
+
+    def feeds(self, index: int) -> dict[str, np.ndarray]:
+        return self._readers[index]()
 
     def case(self, feeds: dict[str, np.ndarray]) -> Case:
         profile = make_profile(self._given, self.specs, feeds) if self.profile is None else self.profile

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,17 @@ class Case:
 
     @property
     def dynamic(self) -> bool:
-        return bool(self.profile) or self.graph.dynamic
+        """Whether there is more to it than one run at fixed shapes."""
+        return bool(self.profile or self.before) or self.graph.dynamic
+
+    def after(self, *earlier: dict[str, np.ndarray]) -> Case:
+        """The case once its engine has run those of these feeds that it takes, and no others."""
+        return replace(self, before=[feeds for feeds in earlier if all(self._takes(*item) for item in feeds.items())])
+
+    def _takes(self, name: str, array: np.ndarray) -> bool:
+        low, _, high = self.profile.get(name, (self.feeds[name].shape,) * 3)
+        within = len(low) == array.ndim and all(map(int.__le__, (*low, *array.shape), (*array.shape, *high)))
+        return within or array.shape == self.feeds[name].shape
 
     @property
     def size(self) -> int:

@@ -125,9 +125,7 @@ class Bench:
         rated = [(comparison.rate(actual), actual, count) for actual, count in result.variants]
         judgements, actual, _ = max(rated, key=lambda item: worst(item[0]))
         probe = Probe(case, result, None, None, comparison, actual, judgements)
-        if not judgements:
-            probe.doubt = "The model has no tensor among its outputs, so nothing could be compared."
-        elif probe.ratio > 1:
+        if probe.ratio > 1:
             probe.failure = Failure(judgements[probe.worst_output].kind or "mismatch")
             probe.rate = sum(count for found, _, count in rated if worst(found) > 1) / sum(item[2] for item in rated)
         else:

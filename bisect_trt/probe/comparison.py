@@ -11,12 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from ..compare.accuracy import Budget
+from ..compare.drawn import judge_drawn
 from ..compare.envelope import Envelope
 from ..compare.judgement import Judgement, Tolerance
 from ..compare.metrics import classify, relative_error
 from ..compare.picks import Uncertain, ranking_error, suppression_error
 from ..compare.power import CLOSE, only_nan, passes_decoy, worse_than_zeros
 from ..core.formats import FP32
+from ..model import operators
 from ..model.case import Case
 from ..model.graph import Graph, Node
 from ..model.values import Value, widen
@@ -77,6 +79,7 @@ class Comparison:
         self._runs = 0
         self._spare_small = False
         self._pickers = {node.outputs[-1]: node for node in nodes if _picks(node) and node.outputs[-1] in names}
+        self._drawn = {name for node in nodes if node.op_type in operators.RANDOM for name in node.outputs}
         watched = [*names, *(name for node in self._pickers.values() for name in node.inputs)]
         self._walk = graph, nodes, lookup, watched
         values = {name: recorded(name) for name in watched} if recorded else judge.rounding.evaluate(*self._walk)
@@ -117,10 +120,12 @@ class Comparison:
             or (tested and passes_decoy(lambda decoy: self._judge(name, decoy), expected, actual))
         )
         by_biases = relative_error(expected, self._with_rounded_biases[name]) if tested and self._bias_steps else 0
-        return dataclasses.replace(found, powerless=powerless, typical=max(found.typical, by_biases))
+        return dataclasses.replace(found, powerless=found.powerless or powerless, typical=max(found.typical, by_biases))
 
     def _judge(self, name: str, actual: np.ndarray) -> Judgement:
         expected = self.expected[name]
+        if name in self._drawn:
+            return judge_drawn(expected, actual)
         if self.judge.tolerance:
             return self.judge.tolerance.judge(expected, actual)
         ratio = self._pick_error(self._pickers[name], expected, actual) if name in self._pickers else None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -46,7 +47,7 @@ class Cutter:
         """Unless `outputs` are given, only what no node of the cut reads is marked, so that fusions still happen.
 
         The model's own outputs stay outputs, except the `hidden` ones. Nodes that cannot be cut from these come
-        along, except the `banned` ones.
+        along, except the `banned` ones. A `dynamic` cut keeps the range of shapes, and the earlier samples.
         """
         recording = self.recording
         chosen = self._completed(nodes, dynamic, banned)
@@ -67,7 +68,8 @@ class Cutter:
         }
         infos = [self._output_info(name, dynamic) for name in outputs]
         profile = {name: self._ranges[name] for name in feeds if name in self._ranges} if dynamic else {}
-        return Case(Graph(chosen, inputs, infos, weights, self.graph.header, declared), feeds, profile)
+        case = Case(Graph(chosen, inputs, infos, weights, self.graph.header, declared), feeds, profile)
+        return case.after(*self._earlier(list(feeds))) if dynamic else case
 
     def without(self, removed: Collection[Node], dynamic: bool = False) -> Case | None:
         """The rest of the case, with recorded values in place of what the removed nodes computed.
@@ -151,6 +153,14 @@ class Cutter:
                 return arrays[name]
         return self.recording.values[name].narrow()
 
+    def _earlier(self, names: list[str]) -> Iterator[dict[str, np.ndarray]]:
+        """What these tensors held for each earlier sample."""
+        graph, reference = self.graph, self._judge.rounding
+        for feeds in self.recording.case.before:
+            with contextlib.suppress(CannotRun):
+                values = reference.evaluate(graph, graph.ancestors(names), given(Case(graph, feeds)), names)
+                yield {name: value.narrow() for name, value in values.items()}
+
     def _input_info(self, name: str, dynamic: bool) -> onnx.ValueInfoProto:
         dtype, shape = self.recording.outline(name)
         assert shape is not None
@@ -183,23 +193,24 @@ class Cutter:
 
     @cached_property
     def _ranges(self) -> Profile:
-        """The profile, carried to every tensor whose shape varies by running the reference at its three points."""
-        case, recorded = self.recording.case, self.recording.values.shapes
-        if not case.profile:
-            return {}
-        try:
-            points = [self._shapes_at(index) for index in range(3)]
-        except CannotRun:
-            return case.profile
+        """The profile, carried to every tensor whose shape varies by running the reference at its three points.
+
+        Where the reference rejects those, the earlier samples still have to fit.
+        """
+        case, points, best = self.recording.case, [], {}
+        with contextlib.suppress(CannotRun):
+            points += [self._shapes_for(feeds) for feeds in case.before]
+            if case.profile:
+                points += [self._shapes_for(feeds_at(case, index)) for index in range(3)]
+                best = points[-2]
         ranges = dict(case.profile)
-        for name, shape in recorded.items():
+        for name, shape in self.recording.values.shapes.items():
             seen = [shape, *(point.get(name, shape) for point in points)]
             if len(set(seen)) > 1 and len(set(map(len, seen))) == 1:
                 sizes = list(zip(*seen, strict=True))
-                ranges[name] = tuple(map(min, sizes)), seen[2], tuple(map(max, sizes))
+                ranges[name] = tuple(map(min, sizes)), best.get(name, shape), tuple(map(max, sizes))
         return ranges
 
-    def _shapes_at(self, index: int) -> dict[str, Shape]:
-        feeds = feeds_at(self.recording.case, index)
+    def _shapes_for(self, feeds: dict[str, np.ndarray]) -> dict[str, Shape]:
         walk = self._judge.rounding.walk(self.graph, self.graph.nodes, given(Case(self.graph, feeds)))
         return {name: value.data.shape for _, outputs in walk for name, value in outputs.items() if value.is_tensor}

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..backends.result import Result
 from ..compare.judgement import Judgement
+from ..compare.power import FAR_FACTOR, VISIBLE, is_blank
 from ..model.case import Case
 from ..model.graph import Node
 from .comparison import Comparison, worst
@@ -25,7 +26,7 @@ class Outcome(enum.Enum):
 
 @dataclass
 class Probe:
-    """One case's fate. With no `failure` it passed, unless there is a `doubt` or a judgement without power.
+    """One case's fate. With no `failure` it passed, unless there is a `doubt` or an output is `doubtful`.
 
     `rate` is the share of this build's runs that were wrong, and `actual` is the result that was judged.
     """
@@ -66,10 +67,38 @@ class Probe:
         return {name: self.actual[name] for name, found in self.judgements.items() if found.ratio > 1}
 
     @property
+    def doubtful(self) -> list[str]:
+        """The outputs whose pass is no proof: the judge has no power, or rounding seldom moves them so far."""
+        by_envelope = self.comparison is not None and not self.comparison.judge.tolerance
+        return [
+            name
+            for name, found in self.judgements.items()
+            if found.powerless or (by_envelope and found.error > max(VISIBLE, FAR_FACTOR * found.typical))
+        ]
+
+    @property
+    def blank(self) -> list[str]:
+        """The outputs with no number to compare, where that leaves some node's work unseen."""
+        if self.comparison is None:
+            return []
+        graph, expected = self.case.graph, self.comparison.expected
+        blank = [name for name in graph.output_names if name not in expected or is_blank(expected[name])]
+        if not blank:
+            return []
+        readers = (node for name in self.case.feeds for node in graph.consumers.get(name, ()))
+        unseen = {node for node in graph.descendants(readers) if node.op_type != "Identity"}
+        unseen.difference_update(graph.ancestors(name for name in expected if name not in blank))
+        hiding = [name for name in blank if not unseen.isdisjoint(graph.ancestors([name]))]
+        return hiding if len(blank) < len(graph.outputs) else blank
+
+    @property
     def passed(self) -> bool:
-        powerless = any(found.powerless for found in self.judgements.values())
-        return self.failure is None and self.doubt is None and not powerless
+        """Nothing speaks against the result. For a whole model, that is not enough: see `outcome`."""
+        compared = self.comparison is None or bool(self.judgements)
+        return self.failure is None and self.doubt is None and compared and not self.doubtful
 
     @property
     def outcome(self) -> Outcome:
-        return Outcome.RIGHT if self.passed else Outcome.UNDECIDED if self.failure is None else Outcome.WRONG
+        if self.failure is not None:
+            return Outcome.WRONG
+        return Outcome.RIGHT if self.passed and not self.blank else Outcome.UNDECIDED

@@ -45,8 +45,11 @@ def with_graph(case: Case, graph: Graph) -> Case:
     if graph is case.graph:
         return case
     specs = [TensorSpec.of(info) for info in graph.inputs]
-    feeds = {spec.name: case.feeds[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+    *earlier, feeds = (
+        {spec.name: arrays[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+        for arrays in (*case.before, case.feeds)
+    )
     # An input whose sizes were fixed has no range any more.
     before = set(map(TensorSpec.of, case.graph.inputs))
     ranging = [spec.name for spec in specs if spec.name in case.profile and (spec.dynamic or spec in before)]
-    return Case(graph, feeds, {name: case.profile[name] for name in ranging})
+    return Case(graph, feeds, {name: case.profile[name] for name in ranging}).after(*earlier)

@@ -13,6 +13,7 @@ from ..probe.bench import Bench
 from ..probe.fault import Fault
 from ..studies import events
 from ..studies.agreement import conclusion
+from ..studies.ends import has_given_range, try_ends
 from ..studies.events import Doubt, Events, IfStopped, Notice, Table
 from ..studies.locate.investigation import Investigation
 from ..studies.locate.table import marked
@@ -51,6 +52,7 @@ class _Bisection:
         self._sweep = Sweep(bench, self._samples) if options.sweep else None
         self._writer = FindingWriter(session, bench)
         self._search: Search | None = None
+        self._untried: list[str] = []
 
     def run(self) -> Events:
         yield events.Samples(self._samples.results)
@@ -88,13 +90,17 @@ class _Bisection:
 
     def _check_untouched_model(self) -> Events:
         samples, sweep = self._samples, self._sweep
-        if (sweep or len(self._cases) > 1) and samples.run_all() and sweep:
-            sweep.run()
+        if (sweep or len(self._cases) > 1 or has_given_range(self._cases)) and samples.run_all():
+            if sweep:
+                sweep.run()
+            elif has_given_range(self._cases) and not samples.count("fault"):
+                self._untried = list(try_ends(self._bench, samples))
         samples.investigate()
         self._session.describe_sides(self._bench)  # The reference may have moved to the CPU.
         index, first = samples.decisive()
-        boundaries = sweep.boundaries() if sweep and first.faults else []
-        for fault in first.faults[:1]:
+        # What a fault needs of an earlier sample would be taken for a need of its shapes.
+        for fault in (fault for fault in first.faults[:1] if not fault.cut.before):
+            boundaries = sweep.boundaries() if sweep else []
             first.faults[0] = fault = fault.noting(*boundaries).but(boundaries=boundaries)
             # A fault that comes and goes could pass by luck.
             if fault.rate is None and (boundaries or fault.probe.case.profile):
@@ -129,7 +135,7 @@ class _Bisection:
         if doubt := first.doubt or search.latest.doubt or self._outside.doubt:
             yield Doubt(doubt)
         elif not search.faults:
-            yield conclusion(first, self._cases, self._options.build_only)
+            yield conclusion(first, self._cases, self._options.build_only, self._untried)
 
     def _so_far(self) -> Events:
         if self._samples.keep_partial_result():

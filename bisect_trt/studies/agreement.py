@@ -16,7 +16,10 @@ from .locate.investigation import Investigation
 from .sentences import agreement
 
 
-def conclusion(investigation: Investigation, cases: Dataset, build_only: bool) -> Agreement | Doubt:
+def conclusion(
+    investigation: Investigation, cases: Dataset, build_only: bool, untried: Sequence[str] = ()
+) -> Agreement | Doubt:
+    """`untried` has a sentence for each end of the profile that was not run."""
     title, probe = investigation.bench.runtime.title, investigation.checked
     if investigation.doubt:
         return Doubt(investigation.doubt)
@@ -29,7 +32,7 @@ def conclusion(investigation: Investigation, cases: Dataset, build_only: bool) -
         )
     else:
         summary = agreement(probe, title, investigation.amplified, investigation.rows)
-    return Agreement(summary, [*_caveats(investigation, cases), *_range_caveat(cases)])
+    return Agreement(summary, [*_caveats(investigation, cases), *_range_caveat(cases), *untried])
 
 
 def _range_caveat(cases: Dataset) -> Iterator[str]:

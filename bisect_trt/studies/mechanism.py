@@ -10,6 +10,7 @@ from ..model.graph import Graph, Node
 from ..probe.bench import Bench
 from ..probe.fault import Fault, compute_nodes
 from ..probe.request import Request
+from ..probe.retries import builds
 from ..remedies.settings import disabling, has_tactic
 from .locate.investigation import Investigation
 from .locate.reducer import delta_debug
@@ -86,7 +87,7 @@ def _guilty_optimizers(fault: Fault, bench: Bench) -> list[str]:
 
     def cures(names: list[str]) -> list[str] | None:
         other = bench.with_config(disabling(bench.config, "disabled_optimizers", names))
-        if not all(other.check(fault.cut, again=bool(attempt)).passed for attempt in range(fault.tries)):
+        if not all(probe.passed for probe in builds(other, fault.cut, fault.tries)):
             return None
         fewest[:] = names
         return names

@@ -10,7 +10,7 @@ from ..core.text import counted, printable, shape_text
 from ..model.case import Case, Profile
 from ..model.profile import FLAGS
 from ..probe.bench import Bench
-from .locate.amplified import doubtful_output
+from ..probe.outcome import Outcome
 from .samples import Samples
 from .sweep import Sweep
 
@@ -21,8 +21,8 @@ def profile_advice(bench: Bench, samples: Samples, index: int, sweep: Sweep | No
     bench.progress("Trying narrower profiles")
 
     def is_right(case: Case) -> bool:
-        probe = samples.probe(bench.record(case))
-        return probe.failure is None and bool(probe.judgements) and not doubtful_output(probe)
+        probe = samples.probe(case.after())
+        return probe.outcome is Outcome.RIGHT and bool(probe.judgements)
 
     ranging = [
         name for name, (low, _, high) in case.profile.items() if low != high and len(low) == case.feeds[name].ndim

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +17,18 @@ from ..core.results import SampleResult
 from ..core.text import printable, quoted
 from ..data.dataset import Dataset
 from ..model.case import Case
+from ..model.values import Value
 from ..probe.bench import Bench
 from ..probe.evaluation import Evaluation
-from ..probe.outcome import Probe
+from ..probe.outcome import Outcome, Probe
 from ..probe.request import Request
+from ..probe.turns import Turns
 from ..probe.variant import Variant
 from ..reference.kernels import RunFailed
 from ..reference.recording import Recording
-from .locate.amplified import doubtful_output
-from .locate.investigation import Investigation, with_backend_values
+from ..reference.store import Store
+from .locate.investigation import Investigation
+from .locate.uncheckable import implausible, with_backend_values
 
 # A sample this far outside the envelope stays outside it while its repro is cut down.
 _CLEAR_RATIO = 10
@@ -32,6 +37,13 @@ _MOST_BROKEN_RUNS = 3
 # Once a sample is in doubt the verdict cannot be "agree", and each further one may cost a bisection.
 _MOST_DOUBTS = 3
 _PROGRESS_STEPS = 20
+
+
+class Run(NamedTuple):
+    """The probe is of the case itself, or of the part of it that can be judged."""
+
+    case: Case
+    probe: Probe
 
 
 class Samples:
@@ -52,6 +64,12 @@ class Samples:
         self._recorded: dict[int, Recording] = {}
         self._investigations: dict[int, Investigation] = {}
         self._prepared: tuple[int, Investigation] | None = None
+        self._turns = Turns()
+        self._history = Store(bench.scratch, 0)
+        self._has_uncheckable_nodes = False
+        # An output that is blank in some samples is still checked, if others give it values.
+        self._witnessed: set[str] = set()
+        self._only_blank: dict[int, list[str]] = {}
 
     @cached_property
     def untouched(self) -> Evaluation:
@@ -65,6 +83,7 @@ class Samples:
         """The investigation of the smallest sample, not yet run. If builds overlap, the untouched model starts now."""
         index = self.cases.by_size()[0]
         self._prepared = index, Investigation(self._bench, self.recording(index), self._build_only)
+        self._has_uncheckable_nodes = bool(self._prepared[1].recording.uncheckable_nodes)
         self._bench.progress("Building the untouched model")
         if self._bench.subject.overlaps:
             self.untouched.start(index)
@@ -97,14 +116,8 @@ class Samples:
     def recording(self, index: int) -> Recording:
         if index not in self._recorded:
             self._recorded.clear()
-            try:
+            with self._as_input_error(index):
                 self._recorded[index] = self._bench.record(self.cases[index])
-            except RunFailed as error:
-                which = f"sample {index + 1}{self.file_of(index)}" if len(self.cases) > 1 else "this data"
-                raise InputError(
-                    f"ONNX Runtime cannot run the model on {which}, at {error}\n"
-                    "There is no right answer to compare with. Give real data with --input, or fix the export."
-                ) from error
         return self._recorded[index]
 
     def truth(self) -> Iterator[Mapping[str, np.ndarray]]:
@@ -112,12 +125,14 @@ class Samples:
         return (self._bench.truth.run(Request.of(case, self._bench.config)).outputs for case in self.cases)
 
     def run_all(self) -> bool:
-        """Run every sample on one engine. Say whether there is an engine that runs."""
-        total, broken = len(self.cases), 0
-        for done, index in enumerate(self.cases.by_size()):
+        """Run every sample on one engine, each after the one before. Say whether there is an engine that runs."""
+        order, total, broken = self.cases.by_size(), len(self.cases), 0
+        if total == 1 and self._prepared:
+            self._prepared[1].use_the_wait(self.untouched.start(0))
+        for done, index in enumerate(order):
             if done % math.ceil(total / _PROGRESS_STEPS) == 0:
                 self._bench.progress(f"Running sample {done + 1:,} of {total:,}")
-            probe = self.probe(self.recording(index), self.untouched.take(index))
+            case, probe = self._run_sample(index)
             unbuilt = probe.failure is not None and not probe.failure.needs_run
             if unbuilt and probe.result.stage != "parse" and not self._is_screened_faulty and self.cases.pin():
                 self._start_again()
@@ -128,7 +143,7 @@ class Samples:
                         f"engine of its own. The backend said: {quoted(probe.result.message.splitlines()[0])}"
                     )
                 return runs
-            self.note(index, probe)
+            self.note(index, case, probe)
             broken += probe.result.status not in ("ran", "built")
             if (
                 unbuilt
@@ -136,39 +151,48 @@ class Samples:
                 or (probe.result.status == "built" and not self._build_only)
             ):
                 return False
+        # The shapes have only grown so far, and some faults need them to shrink.
+        grown = self.cases.profile and self.cases.shapes[order[0]] != self.cases.shapes[order[-1]]
+        if grown and not (self._build_only or self.count("fault")):
+            case, probe = self._run_sample(order[0])
+            if probe.failure is not None:
+                self.note(order[0], case, probe)
         return not self._build_only
 
-    def probe(self, recording: Recording, result: Result | None = None) -> Probe:
+    def run(self, case: Case) -> Run:
+        """Run other data, after the last sample. Raises CannotRun, and runs nothing, if the reference rejects it."""
+        case = self._turns.next(case)
+        return Run(case, self.probe(case))
+
+    def probe(self, case: Case, recording: Recording | None = None, result: Result | None = None) -> Probe:
         """Run the untouched model. If it has random or unknown nodes, judge the rest of it in its place."""
-        bench, case = self._bench, recording.case
+        bench = self._bench
+        recording = recording or (bench.record(case) if self._has_uncheckable_nodes else None)
+        checkable = not (recording and recording.uncheckable_nodes)
+        comparison = bench.judge.compare(case, recording.lookup if recording else None) if checkable else None
         result = result or bench.subject.run(Request.of(case, bench.config, until=self._until, keep=True))
-        if result.status == "ran" and recording.uncheckable_nodes:
-            sharing = dataclasses.replace(bench, shares_engines=True)
-            cutter = with_backend_values(sharing, bench.cutter(recording))
-            rest = cutter and cutter.without(cutter.recording.uncheckable_nodes, dynamic=True)
-            probe = rest and bench.assess(rest, bench.subject.run(sharing.request(rest, "rest", cached=True)))
-            # A cut that does not build says nothing of the model.
-            return probe if probe and probe.judgements else Probe(case, result)
-        comparison = bench.judge.compare(case, recording.lookup) if result.status == "ran" else None
+        self._turns.note(case, result)
+        if recording and not checkable and result.status == "ran":
+            return self._probe_rest(recording, result)
         return bench.assess(case, result, comparison)
 
-    def note(self, index: int, probe: Probe) -> None:
+    def note(self, index: int, case: Case, probe: Probe) -> None:
         """Give a sample the verdict that its outputs alone allow."""
-        if probe.failure is not None:
-            clear = probe.failure.gave_no_output or self._bench.is_wrong(probe)
-            self.results[index].verdict = "fault" if clear else "inconclusive"
-        elif (probe.judgements and not doubtful_output(probe)) or (probe.passed and self._build_only):
-            self.results[index].verdict = "agree"
-        self.ratios[index] = math.inf if probe.failure and probe.failure.gave_no_output else probe.ratio
+        outcome, failure = probe.outcome, probe.failure
+        faint = failure is not None and not failure.gave_no_output and not self._bench.is_wrong(probe)
+        unrun = outcome is Outcome.RIGHT and not (probe.judgements or self._build_only)
+        self.results[index].verdict = (Outcome.UNDECIDED if faint or unrun else outcome).value
+        self.ratios[index] = math.inf if failure and failure.gave_no_output else probe.ratio
+        self._note_blanks(index, probe)
         self._note_error(index, probe)
+        if case.before and not probe.passed:
+            self._keep_history(index, case)
 
-    def add(self, name: str, case: Case, read: Callable[[], dict[str, np.ndarray]]) -> int:
-        """Add a sample and run it. Raises RunFailed, and adds none, if the reference rejects it."""
-        self._recorded.clear()
-        probe = self.probe(self._bench.record(case))
-        index = self.cases.add(name, read, case.feeds)
+    def add(self, name: str, read: Callable[[], dict[str, np.ndarray]], run: Run) -> int:
+        """Make a sample of other data that has been run. `read` gives its feeds again."""
+        index = self.cases.add(name, read, run.case.feeds)
         self.results.append(SampleResult(name, "inconclusive"))
-        self.note(index, probe)
+        self.note(index, *run)
         return index
 
     def suspicious(self) -> list[int]:
@@ -182,7 +206,7 @@ class Samples:
     def investigate(self) -> None:
         """Investigate the suspicious samples up to the first with a fault or, if there are none, the closest call."""
         bench, doubts = self._bench, 0
-        queue = self.suspicious() or [max(self.ratios, key=self.ratios.__getitem__)]
+        queue = self.suspicious() or [max(self.ratios, key=lambda at: (at not in self._only_blank, self.ratios[at]))]
         for index in queue:
             investigation = self._investigate(bench, index)
             if investigation.refuted_on_cpu():
@@ -232,7 +256,59 @@ class Samples:
     def _is_screened_faulty(self) -> bool:
         return self._prepared is not None and bool(self._prepared[1].screen.wrong)
 
+    @contextlib.contextmanager
+    def _as_input_error(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except RunFailed as error:
+            which = f"sample {index + 1}{self.file_of(index)}" if len(self.cases) > 1 else "this data"
+            raise InputError(
+                f"ONNX Runtime cannot run the model on {which}, at {error}\n"
+                "There is no right answer to compare with. Give real data with --input, or fix the export."
+            ) from error
+
+    def _run_sample(self, index: int) -> Run:
+        case = self._turns.next(self.cases[index])
+        if case.before:
+            with self._as_input_error(index):
+                recording = self._bench.record(case)
+            return Run(case, self.probe(case, recording))
+        # One sample alone is investigated on this very result, which has had the longest run.
+        get = self.untouched.take if len(self.cases) > 1 else self.untouched.result
+        return Run(case, self.probe(case, self.recording(index), get(index)))
+
+    def _probe_rest(self, recording: Recording, result: Result) -> Probe:
+        bench = self._bench
+        sharing = dataclasses.replace(bench, shares_engines=True)
+        cutter = with_backend_values(sharing, bench.cutter(recording))
+        if cutter and (doubt := implausible(cutter.recording, result)):
+            return Probe(recording.case, result, doubt=doubt)
+        rest = cutter and cutter.without(cutter.recording.uncheckable_nodes, dynamic=True)
+        probe = rest and bench.assess(rest, bench.subject.run(sharing.request(rest, "rest", cached=True)))
+        # A cut that does not build says nothing of the model.
+        return probe if probe and probe.judgements else Probe(recording.case, result)
+
+    def _note_blanks(self, index: int, probe: Probe) -> None:
+        self._only_blank.pop(index, None)
+        if not probe.passed:
+            return
+        blank, known = probe.blank, len(self._witnessed)
+        self._witnessed.update(name for name in probe.judgements if name not in blank)
+        self._only_blank |= {index: blank} if blank else {}
+        for at in self._only_blank if len(self._witnessed) > known else [index] * bool(blank):
+            if self._witnessed.issuperset(self._only_blank[at]):
+                self.results[at].verdict = "agree"
+
+    def _keep_history(self, index: int, case: Case) -> None:
+        """From now on, the sample runs after the one that it failed after. That waits on disk."""
+        store, keys = self._history, {name: f"{index}/{name}" for name in case.feeds}
+        for name, key in keys.items():
+            store.put(key, Value.of(case.before[-1][name]))
+        self.cases.before[index] = lambda: {name: store[key].narrow() for name, key in keys.items()}
+        self._recorded.pop(index, None)
+
     def _start_again(self) -> None:
+        self._turns = Turns()
         self._recorded.clear()
         self._investigations.clear()
         self._prepared = None
@@ -240,9 +316,9 @@ class Samples:
 
     def _investigate(self, bench: Bench, index: int) -> Investigation:
         prepared, self._prepared = self._prepared, None
-        fresh = prepared is None or prepared[0] != index
+        fresh = prepared is None or prepared[0] != index or index in self.cases.before
         investigation = Investigation(bench, self.recording(index), self._build_only) if fresh else prepared[1]  # type: ignore[index]
-        self._investigations[index] = investigation
+        self._investigations[index], investigation.witnessed = investigation, self._witnessed
         investigation.run(self.untouched.start(index))
         return investigation
 

@@ -270,7 +270,7 @@ class Search:
             tried.append(f"{' '.join(variant.changes)} On the whole model: {error}")
             return
         ends = [corner for corner in self._repairer.corners if corner.profile == self._sample.profile]
-        cases = _Chain([self._sample, *ends], self._cases if len(self._cases) > 1 else ())
+        cases = _Chain([self._sample, *ends[::-1]], self._cases if len(self._cases) > 1 else ())
         probe, case = checks.on_backend(variant, cases, self._tries, until=self._until)
         reason = problem(probe) or "the outputs are as far off as before." * self._is_as_far_off(probe)
         if not reason and self._course is not None:
@@ -290,7 +290,7 @@ class Search:
     def _is_as_far_off(self, probe: Probe) -> bool:
         """A fault can be small enough to sit inside the whole model's envelope. Then the error must at least fall."""
         before = self._first.whole
-        if before is None or before.failure is not None or not before.judgements or not probe.judgements:
+        if before is None or before.failure or before.blank or not before.judgements or not probe.judgements:
             return False
         return probe.error > before.error / 2
 

@@ -12,8 +12,9 @@ from ..compare.metrics import difference, relative_error
 from ..compare.rows import reordered
 from ..core.formats import FP32
 from ..core.results import Row
-from ..core.text import counted, error_text, listing, printable, quoted, shape_text
+from ..core.text import counted, error_text, listing, printable, shape_text
 from ..model.graph import Node
+from ..model.origin import node_text
 from ..model.values import widen
 from ..probe.fault import Fault
 from ..probe.outcome import Probe
@@ -31,29 +32,27 @@ _BREAKS = {
 }
 
 
-def node_text(node: Node) -> str:
-    return f"{node!r} inside {quoted(' > '.join(node.path))}" if node.path else repr(node)
-
-
 def fault_summary(fault: Fault, backend: str, why: str | None) -> str:
     failure = fault.failure
     if fault.cause is None:
         what = _BREAKS[failure.kind] if failure.gave_no_output else " gives wrong results for"
         return f"{backend}{what} a group of {counted(len(fault.members), 'node')}, which was not narrowed to one."
-    cause = node_text(fault.cause)
+    cause = node_text(fault.cause.ref())
     if fault.blame != "backend":
         effect = {"zero": "zeros", "nonfinite": "NaN or infinity"}.get(fault.kind, "wrong values")
-        where = f"{node_text(fault.symptom)} gives {effect}" if fault.symptom else f"the results turn to {effect}"
+        where = f"{node_text(fault.symptom.ref())} gives {effect}" if fault.symptom else f"the results turn to {effect}"
         return f"The model {fault.blame}s fp16 at {cause}, so {where}."
     if fault.shapes:
         got, wanted = (shape_text([None if size < 0 else size for size in shape]) for shape in fault.shapes)
-        then = f", so it then fails on {node_text(fault.symptom)}" if fault.symptom else ", and then fails"
-        return f"{backend} gives {cause} the shape {got} instead of {wanted}{then}."
+        then = f", so it then fails on {node_text(fault.symptom.ref())}" if fault.symptom else ", and then fails"
+        whose = _whose_sizes(fault) if failure.kind == "shape" else ""
+        return f"{backend} gives {cause} the shape {got} instead of {wanted}{whose}{then}."
     others = [node.name for node in fault.members if node.position not in {fault.cause.position, *fault.companions}]
     company = f" together with {listing(others, most=4)}" if others else ""
+    company += ", after an earlier sample" if fault.probe.case.before else ""
     if failure.gave_no_output:
         return f"{backend}{_BREAKS[failure.kind]} {cause}{company}: {_reason(fault.message or failure.message)}"
-    verb, measure = _wrongness(fault.probe)
+    verb, measure = _wrongness(fault.probe, _whose_sizes(fault))
     return f"{backend} {verb} {cause}{company}{measure}{f', {why}' if why else ''}."
 
 
@@ -75,6 +74,8 @@ def fault_notes(fault: Fault, backend: str) -> list[str]:
         notes.append("Marking every tensor as an output hides this fault, as it does faults of fusion.")
     if fault.rate is not None:
         notes.append(f"The fault comes and goes: it showed in {fault.rate:.0%} of the runs.")
+    if fault.probe.case.before:
+        notes.append("The same data is right when it runs first, so the repro holds the sample before it too.")
     if fault.probe.case.profile:
         notes.append("The fault needs dynamic shapes, so the repro keeps its profile.")
     if not fault.minimal:
@@ -103,7 +104,16 @@ def agreement(probe: Probe, backend: str, amplified: bool, rows: Mapping[Node, R
     return f"{start}, which is ordinary {form.name} rounding (estimated at {error_text(found.typical)})."
 
 
-def _wrongness(probe: Probe) -> tuple[str, str]:
+def _whose_sizes(fault: Fault) -> str:
+    """To follow a shape or an index of the repro, which a reader would look for in the model."""
+    small, full = (
+        [array.shape for array in (*case.feeds.values(), *case.graph.weights.values())]
+        for case in (fault.probe.case, fault.cut)
+    )
+    return "" if set(small) <= set(full) else " in the shrunk repro"
+
+
+def _wrongness(probe: Probe, whose: str) -> tuple[str, str]:
     """What the backend does at a node, and the quantity that shows it."""
     assert probe.failure is not None
     verbs = {"zero": "gives zeros at", "nonfinite": "gives NaN or infinity at", "shape": "gives the wrong shape at"}
@@ -114,7 +124,7 @@ def _wrongness(probe: Probe) -> tuple[str, str]:
     name = probe.worst_output
     found, expected, actual = probe.judgements[name], probe.comparison.expected[name], widen(probe.actual[name])
     if kind == "shape":
-        return verb, f": {shape_text(actual.shape)} instead of {shape_text(expected.shape)}"
+        return verb, f": {shape_text(actual.shape)} instead of {shape_text(expected.shape)}{whose}"
     if kind == "nonfinite" and expected.shape == actual.shape and np.isfinite(actual[np.isfinite(expected)]).all():
         index = int(difference(expected, actual).argmax())
         wanted = "NaN" if np.isnan(expected.flat[index]) else expected.flat[index]
@@ -128,7 +138,7 @@ def _wrongness(probe: Probe) -> tuple[str, str]:
         place = [int(at) for at in np.unravel_index(index, expected.shape)]
         gap = error_text(abs(float(actual.flat[index]) - float(expected.flat[index])))
         line = "the tolerance given" if probe.comparison.judge.tolerance else "rounding"
-        return verb, f": element {place} is off by {gap} where {line} allows {error_text(limit)}"
+        return verb, f": element {place}{whose} is off by {gap} where {line} allows {error_text(limit)}"
     allowed = f" where rounding allows {error_text(found.allowed)}" if 0 < found.allowed < found.error else ""
     return verb, f": off by {error_text(found.error)}{allowed}"
 

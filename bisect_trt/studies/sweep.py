@@ -10,7 +10,7 @@ from ..core.errors import InputError
 from ..core.text import counted, first_few
 from ..data.resize import Dimension, dimensions, resized
 from ..probe.bench import Bench
-from ..reference.kernels import RunFailed
+from ..reference.kernels import CannotRun
 from .samples import Samples
 
 Point = tuple[int, ...]
@@ -112,8 +112,8 @@ class Sweep:
             read = partial(resized, cases, self._sources, sizes)
             name = "sweep: " + ", ".join(f"{dimension.name}={size}" for dimension, size in sizes.items())
             try:
-                self._tried[point] = self._samples.add(name, cases.case(read()), read)
-            except RunFailed:
+                self._tried[point] = self._samples.add(name, read, self._samples.run(cases.case(read())))
+            except CannotRun:
                 self._tried[point] = None
         index = self._tried.get(point)
         return None if index is None else self._samples.results[index].verdict

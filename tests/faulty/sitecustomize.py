@@ -1,7 +1,9 @@
 """Turns an interpreter's ONNX Runtime into a faulty one. PLANTED_FAULTS is a JSON list of faults, each with:
 
 effect   shift, zero, nan, drop_nan, shape, crash, hang, oom, kill, build_error, run_error; or corrupt, with a
-         `corruption` as corruptions.py describes it
+         `corruption` as corruptions.py describes it; rotate, which moves a sequence's first item to its end;
+         or, as in a parser older than the model, refuse, and misread, which drops the attributes and the inputs'
+         positions in `ignored`
 nodes    names that must all be in the graph, the last of which goes wrong; or ops, a chain of operator types
 fused    the fault needs the other nodes' results to be no outputs
 unless   the fault is gone when this tensor is an output
@@ -15,6 +17,8 @@ strict   as the first fault: round every fp16 tensor, as a GPU does and ONNX Run
 sizes    [axis, least, most]: the fault needs the first input to have such a size
 from_run the fault shows from this run of a session on; the first takes `first_seconds` longer
 reshaped the fault shows only once a session has run another shape of the first input
+shrunk   the fault shows only once a session has run a larger first input
+stale    the fault shows only once a session has run other values of the first input
 log      what a build prints before it fails
 rate     the share of builds that have it; run_rate is the share of runs
 """
@@ -83,12 +87,25 @@ def sites(model, fault):
     ]
 
 
+def misread(node, ignored):
+    for attribute in [attribute for attribute in node.attribute if attribute.name in ignored]:
+        node.attribute.remove(attribute)
+    node.input[:] = [name for slot, name in enumerate(node.input) if slot not in ignored]
+
+
 def corrupt(scope, node, fault):
     result = node.output[0]
     node.output[0] = right = f"{result}~right"
     numbers = {"shift": ("Add", fault.get("by", 0.5)), "zero": ("Mul", 0), "nan": ("Mul", np.nan)}
     if fault["effect"] == "shape":
         extra = [helper.make_node("Concat", [right, right], [result], axis=0)]
+    elif fault["effect"] == "rotate":
+        extra = [
+            helper.make_node("Constant", [], [f"{right}~zero"], value_int=0),
+            helper.make_node("SequenceAt", [right, f"{right}~zero"], [f"{right}~first"]),
+            helper.make_node("SequenceErase", [right, f"{right}~zero"], [f"{right}~rest"]),
+            helper.make_node("SequenceInsert", [f"{right}~rest", f"{right}~first"], [result]),
+        ]
     elif fault["effect"] == "drop_nan":
         extra = [
             helper.make_node("IsNaN", [right], [f"{right}~nan"]),
@@ -110,7 +127,7 @@ def corrupt(scope, node, fault):
 class FaultySession:
     def __init__(self, path, *arguments, **keywords):
         model = onnx.load(path)
-        self.faults, self.runs, self.shapes = [], 0, set()
+        self.faults, self.runs, self.inputs = [], 0, set()
         strict = FAULTS and FAULTS[0].get("strict")
         found = [(fault, sites(model, fault)) for fault in FAULTS if "effect" in fault]
         for fault, places in found:
@@ -126,9 +143,18 @@ class FaultySession:
             if effect in ("build_error", "oom"):
                 os.write(2, fault.get("log", "").encode() + b"\n")
                 raise RuntimeError(fault.get("message", "CUDA error: out of memory"))
+            if effect == "refuse":
+                node = places[0][1]
+                raise RuntimeError(f"No importer is registered for {node.op_type}, at the node '{node.name}'")
+            if effect == "misread":  # An old parser takes no shapes from the file.
+                del model.graph.value_info[:]
+                for info in model.graph.output:
+                    info.type.tensor_type.ClearField("shape")
             for scope, node in places if effect != "run_error" else ():
                 if effect == "corrupt":
                     corrupt_output(model, node, fault["corruption"])
+                elif effect == "misread":
+                    misread(node, fault["ignored"])
                 else:
                     corrupt(scope, node, fault)
         self.right = RealSession(path, *arguments, **keywords)
@@ -140,11 +166,17 @@ class FaultySession:
 
     def run(self, *arguments):
         self.runs += 1
-        self.shapes |= {np.shape(array) for array in list(arguments[1].values())[:1]}
+        first = np.asarray(next(iter(arguments[1].values()), ()))
+        self.inputs.add((first.shape, hash(first.tobytes())))
+        history = {
+            "reshaped": any(shape != first.shape for shape, _ in self.inputs),
+            "shrunk": any(np.prod(shape) > first.size for shape, _ in self.inputs),
+            "stale": len(self.inputs) > 1,
+        }
         for fault in self.faults:
             if self.runs == 1 and "first_seconds" in fault:
                 time.sleep(fault["first_seconds"])
-            if self.runs < fault.get("from_run", 0) or (fault.get("reshaped") and len(self.shapes) < 2):
+            if self.runs < fault.get("from_run", 0) or not all(met for need, met in history.items() if fault.get(need)):
                 return self.right.run(*arguments)
             axis, least, most = fault.get("sizes", (None, 0, 0))
             if axis is not None and not least <= next(iter(arguments[1].values())).shape[axis] <= most:

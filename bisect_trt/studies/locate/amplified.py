@@ -6,18 +6,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...compare.metrics import distance, relative_error
-from ...compare.power import CLOSE, VISIBLE
+from ...compare.metrics import distance
+from ...compare.power import VISIBLE
 from ...core.results import Row
 from ...model import operators
 from ...model.graph import Graph, Node
-from ...model.values import widen
 from ...probe.outcome import Probe
 from ...reference.recording import Recording
 from .scan import Scan
-
-# An error below this needs no estimate of rounding beside it.
-_FP32_NOISE = 1e-5
 
 
 def only_rounding(probe: Probe, scan: Scan) -> bool:
@@ -29,28 +25,6 @@ def only_rounding(probe: Probe, scan: Scan) -> bool:
     small = all(found.error <= VISIBLE for found in probe.judgements.values() if found.ratio > 1)
     clean = small and scan.complete and not scan.suspects and marked.keys() == expected.keys()
     return clean and distance(marked, probe.actual) < 0.1 * distance(expected, probe.actual)
-
-
-def doubtful_output(probe: Probe, scan: Scan | None = None) -> str | None:
-    """An output whose pass is no proof: its judge has no power, or it is far further off than rounding usually puts it.
-
-    Local errors can vouch for it instead: those of a scan that checked every node, and came to a like result.
-    """
-    comparison = probe.comparison
-    assert comparison is not None
-    if any(found.error > _FP32_NOISE for found in probe.judgements.values()):
-        comparison.prepare()
-        probe.judgements = comparison.rate(probe.actual)
-    marked = _marked_outputs(probe, scan) if scan and scan.checked_all else {}
-    for name, found in probe.judgements.items():
-        if found.powerless:
-            if name not in marked or relative_error(marked[name], widen(probe.actual[name])) > CLOSE:
-                return name
-        elif not comparison.judge.tolerance:
-            seen = relative_error(comparison.expected[name], marked[name]) if name in marked else 0
-            if found.error > max(VISIBLE, 3 * found.typical, 3 * seen):
-                return name
-    return None
 
 
 def magnifier(graph: Graph, rows: Mapping[Node, Row], output: str) -> Node | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 
 from ...core.results import NodeRef
 from ...model.graph import Node
@@ -16,14 +15,15 @@ from ...probe.fault import Fault, compute_nodes
 from ...probe.outcome import Probe
 from ..explain import misreading
 from .effects import Effects
+from .flaky import reduce_steadily
 from .passes.bodies import lifted_cases, trim_bodies
 from .passes.nodes import bypass_nodes, cut_down
 from .passes.shrink import shrink_tensors
 from .range_blame import range_problem
-from .reducer import RATE_BUILDS, Reducer, tries_for
+from .reducer import Reducer
 from .repeats import fingerprint, occurrences
+from .writers import wrong_writer
 
-_GROUP_REBUILDS = 3
 _SHRINKING_TRIES = 2
 # Any that these limits skip are found when the rest of the model is checked.
 _MOST_REPEAT_PROBES = 64
@@ -65,7 +65,10 @@ class Locator:
     def finish(self, reducer: Reducer, cutter: Cutter, suspects: Iterable[Node] = ()) -> tuple[list[Fault], list[Node]]:
         """Reduce from the reducer's best case, which is the cutter's whole case or a cut of it."""
         self.active = reducer
-        finished, rate = self._reduce(reducer, cutter)
+        self.bench.progress("Reducing")
+        finished, rate = reduce_steadily(reducer, cutter)
+        if reducer.best.case.before:
+            reducer.attempt(reducer.best.case.after())
         best = reducer.best
         if best.case.file is not None or not reducer.matches(best):
             return [], []
@@ -147,33 +150,6 @@ class Locator:
             for dynamic in (False, True)[: 1 + cutter.has_dynamic_shapes]
         )
 
-    def _reduce(self, reducer: Reducer, cutter: Cutter) -> tuple[bool, float]:
-        self.bench.progress("Reducing")
-        finished, best = self._cut_down(reducer, cutter), reducer.best
-        if not finished or not reducer.matches(best) or reducer.target.kind in ("parse_error", "timeout"):
-            return finished, 1.0
-        if reducer.tries == 1 and len(compute_nodes(best.case.graph.nodes)) > 1:
-            # A group can be an artefact of a fault that comes and goes: one that passed by luck without a member.
-            reducer.failure_rate(_GROUP_REBUILDS)
-            if reducer.tries == 1:
-                reducer.in_rounds(lambda: cut_down(reducer, cutter), 1)
-                reducer.tries = 1 if reducer.best is best else tries_for(0.5)
-            if reducer.tries > 1:
-                self.bench.progress("Reducing a fault that comes and goes")
-                finished = self._cut_down(reducer, cutter)
-        return finished, reducer.failure_rate(RATE_BUILDS) if reducer.tries > 1 else best.rate
-
-    def _cut_down(self, reducer: Reducer, cutter: Cutter) -> bool:
-        once = partial(cut_down, reducer, cutter)
-        finished = once() if reducer.tries == 1 else reducer.in_rounds(once, reducer.tries)
-        if reducer.best.case.file is None or reducer.attempt(cutter.cut(cutter.graph.nodes, dynamic=reducer.dynamic)):
-            return finished
-        # The file failed and the same nodes have just passed, so perhaps the fault comes and goes.
-        if reducer.tries == 1 and reducer.matches(reducer.best) and finished:
-            reducer.tries = _GROUP_REBUILDS
-            return self._cut_down(reducer, cutter)
-        return finished
-
     def _relevance(self, cutter: Cutter, whole: Probe) -> Callable[[Probe], bool]:
         """A cut can differ where the model does not care, as in a mask that overflows. Such a cut is no lead."""
         if whole.comparison is None:
@@ -205,7 +181,7 @@ class Locator:
         misread = [node for node in group[:_MOST_MISREAD] if misreading(node, probe, self.bench.judge)]
         pointed = misread or [node for node in members if node in suspects]
         chosen = pointed[0] if pointed else _last_kernel(compute_nodes(last) or members)
-        cause = offender if offender in members else chosen
+        cause = offender if offender in members else wrong_writer(self.bench, cutter, probe, chosen) or chosen
         symptom = last[-1] if blame != "backend" and last and last[-1] is not cause else None
         return fault.but(blame=blame, cause=cause, symptom=symptom)
 

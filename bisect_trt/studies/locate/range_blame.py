@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...compare.metrics import difference, magnitudes
-from ...core.formats import FP16
+from ...core.formats import FP16, FP16_MAX
 from ...core.results import Blame
 from ...model.graph import Node
 from ...model.values import widen
@@ -62,4 +62,22 @@ def _wrong_elsewhere(
         ):
             moved = difference(expected, narrowed[name]) > FP16.unit * magnitudes(expected)
             rest[name] = np.where(moved.reshape(expected.shape), expected, widen(actual[name]))
+            if _loses_large_values(comparison, name, widen(actual[name])):
+                return True
     return worst(comparison.rate(rest)) > comparison.judge.blame_ratio
+
+
+def _loses_large_values(comparison: Comparison, name: str, actual: np.ndarray) -> bool:
+    """Overflow makes a mask's -1e9 infinite, or clamps it. It does not make it small, or turn its sign."""
+    expected = comparison.expected[name]
+    lost = (np.abs(expected) > FP16_MAX) & np.isfinite(actual)
+    for saturate in (False, True):
+        if not lost.any():
+            return False
+        narrowed = comparison.rerun(Narrowing(comparison.judge.precision, saturate=saturate))[name]
+        if narrowed.shape != expected.shape:
+            return False
+        with np.errstate(all="ignore"):
+            least = np.minimum(narrowed * np.sign(expected), FP16_MAX)
+            lost &= (least > 0) & (actual * np.sign(expected) < least / 2)
+    return bool(lost.any())

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ...model.case import Case
 from ...probe.bench import Bench
 from ...probe.failure import Failure
 from ...probe.outcome import Probe
+from ...probe.retries import RATE_BUILDS, builds, sampled_rates, tries_for
 
 Item = TypeVar("Item")
 
 # A failure that needs more separate pieces than this is no single node's doing, and would cost hundreds of builds.
 _MOST_STRETCHES = 32
-_MOST_TRIES = 16
-RATE_BUILDS = 8
-_MISS_CHANCE = 0.005
 
 
 class Reducer:
@@ -41,8 +38,7 @@ class Reducer:
         """The case's probe, if it fails in the same way. A pass and a doubt both leave the case alone."""
         if case is None:
             return None
-        for again in self._builds(case):
-            probe = self.bench.check(case, self.target, again=again)
+        for probe in self._builds(case):
             if self.matches(probe, lifted) or self._follows_faint(probe):
                 return probe
             if not probe.passed:
@@ -62,14 +58,13 @@ class Reducer:
         self._round = None
         return finished
 
-    def _builds(self, case: Case) -> list[bool]:
-        """For each build that the case gets, whether it has to be a new one."""
+    def _builds(self, case: Case) -> Iterable[Probe]:
         if self._round is None:
-            return [attempt > 0 for attempt in range(self.tries)]
+            return builds(self.bench, case, self.tries, self.target)
         key = (*(node.position for node in case.graph.nodes), *case.graph.output_names, case.dynamic)
-        builds = [] if key in self._round else [True]
+        count = int(key not in self._round)
         self._round.add(key)
-        return builds
+        return builds(self.bench, case, count, self.target, anew=True)
 
     def matches(self, probe: Probe, lifted: bool = False) -> bool:
         if probe.failure is None or not self.target.same(probe.failure, lifted):
@@ -87,26 +82,16 @@ class Reducer:
         self.best = probe
         return True
 
-    def failure_rate(self, builds: int) -> float:
+    def failure_rate(self, enough: int) -> float:
         """Build the best case again a few times, and more if it ever passes.
 
         The first failure is why we are here, so it would only flatter the rate, and is not counted.
         """
-        rates: list[float] = []
-        while len(rates) < (builds if all(rates) else RATE_BUILDS):
-            probe = self.bench.check(self.best.case, self.target, again=True)
-            rates.append(probe.rate if self.matches(probe) else 0.0)
-        rates = self._rates = [*self._rates, *rates]
+        probes = builds(self.bench, self.best.case, RATE_BUILDS, self.target, anew=True)
+        rates = self._rates = [*self._rates, *sampled_rates(probes, self.matches, enough)]
         if not all(rates):
             self.tries = tries_for(sum(map(bool, rates)) / len(rates))
         return sum(rates) / len(rates)
-
-
-def tries_for(rate: float) -> int:
-    """How many passes make it unlikely that a fault with this rate was only lucky."""
-    if rate >= 1:
-        return 1
-    return min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE, 1 - min(max(rate, 0.01), 0.6))))
 
 
 def delta_debug(

@@ -20,13 +20,14 @@ from ...probe.cutter import Cutter
 from ...probe.failure import Failure
 from ...probe.fault import Fault, merged
 from ...probe.outcome import Probe
+from ...probe.retries import tries_for
 from ...reference.recording import Recording
 from .apart import run_apart
 from .artefacts import needs_new_ends
 from .effects import Effects
 from .locator import Locator
 from .passes.bodies import lifted_cases
-from .reducer import Reducer, tries_for
+from .reducer import Reducer
 
 # Below this many nodes for each form, the whole model is hardly slower to build than its screen.
 _LEAST_SAVING = 4

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from ...core.progress import suspicion
-from ...model.graph import Node
 from ...probe.bench import Bench
 from ...probe.cutter import Cutter
 from ...probe.fault import Fault
 from ...probe.outcome import Probe
 from ...probe.request import Request
+from ...probe.retries import FLAKY_BUILDS, SUSPECT_BUILDS, builds, first_failure, tries_for
 from .effects import Hypothesis
 from .locator import Locator
-from .reducer import Reducer, tries_for
+from .reducer import Reducer
 from .scan import Scan
-
-_BUILDS = 3
-_FLAKY_BUILDS = 6
 
 
 class SuspectCheck:
@@ -27,26 +24,25 @@ class SuspectCheck:
         self._suspects = [suspect for suspect in scan.suspects if suspect.node in hypothesis.nodes]
         self._mains = [suspect.main for suspect in self._suspects]
 
-    def alone(self, builds: int = _BUILDS) -> Probe | None:
+    def alone(self, tries: int = SUSPECT_BUILDS) -> Probe | None:
         """A suspect on its own, if it fails. It has failed once in the scan, so one pass does not clear it."""
-        suspects, cutter = self._suspects, self._cutter
+        bench, suspects, cutter = self._bench, self._suspects, self._cutter
         chosen = dict.fromkeys((suspects[0], max(suspects, key=lambda suspect: suspect.ratio)))
-        self._bench.progress(f"Trying the suspect {self._mains[0]!r} alone")
+        bench.progress(f"Trying the suspect {self._mains[0]!r} alone")
         shapes = (False, True)[: 1 + cutter.has_dynamic_shapes]
         cases = [cutter.cut(suspect.nodes, dynamic=dynamic) for suspect in chosen for dynamic in shapes]
-        for earlier, case in [*((0, case) for case in cases), *((number, cases[0]) for number in range(1, builds))]:
-            probe = self._bench.check(case, again=earlier > 0)
-            if self._bench.is_wrong(probe):
-                probe.rate /= earlier + 1
-                self._bench.progress(suspicion(self._mains[0]))
-                return probe
-        return None
+        probe = next(filter(bench.is_wrong, map(bench.check, cases)), None) or first_failure(
+            builds(bench, cases[0], tries - 1, anew=True), bench.is_wrong, passed=1
+        )
+        if probe is not None:
+            bench.progress(suspicion(self._mains[0]))
+        return probe
 
-    def confirm_suspect(self, locator: Locator, whole: Probe) -> tuple[list[Fault], list[Node]]:
-        """The faults, if a suspect fails alone, and the nodes to take out in order to look for more."""
+    def confirm_suspect(self, locator: Locator, whole: Probe) -> list[Fault]:
+        """The faults, if a suspect fails alone."""
         probe = self.alone()
         if probe is None:
-            return [], []
+            return []
         mains = set(self._mains)
 
         def admits(smaller: Probe) -> bool:
@@ -55,18 +51,22 @@ class SuspectCheck:
 
         reducer = Reducer(self._bench, probe, admits)
         reducer.tries = tries_for(min(whole.rate, probe.rate))
-        faults, removed = locator.finish(reducer, self._cutter, self._mains)
+        faults, _ = locator.finish(reducer, self._cutter, self._mains)
         others = [node for node in self._mains if node not in probe.case.graph.index]
-        faults = [fault.also_at([node.ref() for node in others], [[node] for node in others]) for fault in faults]
-        return faults, [*removed, *others] if faults else []
+        refs, places = [node.ref() for node in others], [[node] for node in others]
+        return [fault.also_at(refs, places) if self.is_own(fault) else fault for fault in faults]
+
+    def is_own(self, fault: Fault) -> bool:
+        """Whether the cause is one of the suspects, or lies inside one."""
+        return any(fault.position[0] == node.position[0] for node in self._mains)
 
     def confirm_again(self, whole: Probe) -> Probe:
         """The untouched model passed, though this fault should have shown. It may be one that comes and goes."""
         bench = self._bench
-        for builds in range(2, 2 + _FLAKY_BUILDS) if self.alone(_FLAKY_BUILDS) else ():
+
+        def rebuild() -> Probe:
             bench.progress("Building the untouched model again")
-            again = bench.assess(whole.case, bench.subject.run(Request.of(whole.case, bench.config)), whole.comparison)
-            if again.failure and not again.failure.gave_no_output:
-                again.rate /= builds
-                return again
-        return whole
+            return bench.assess(whole.case, bench.subject.run(Request.of(whole.case, bench.config)), whole.comparison)
+
+        again = (rebuild() for _ in range(FLAKY_BUILDS if self.alone(FLAKY_BUILDS) else 0))
+        return first_failure(again, lambda probe: probe.ratio > 1, passed=1) or whole

@@ -19,11 +19,13 @@ from ...model.save import tensor_info, to_model
 from ...probe.bench import Bench
 from ...probe.comparison import Comparison, Judge, worst
 from ...probe.outcome import Probe
+from ...probe.turns import Turns
 from ...probe.variant import Variant, with_graph
 from ...reference.kernels import CannotRun
 from ...reference.precision import Precision
 from ...remedies.hold_random_values import hold_random_values
 from ...remedies.tensors import RecordedTensors
+from ..locate.uncheckable import implausible
 from .local_errors import equal_locally
 from .shapes import takes
 
@@ -73,7 +75,10 @@ class Checks:
         return [*list(dict.fromkeys(notes))[:_MOST_NOTES], *_magnified(errors)]
 
     def on_backend(self, variant: Variant, cases: Sequence[Case], tries: int, **want: Any) -> tuple[Probe, Case]:
-        """The first probe that does not pass, or else the first case's, and its case. Ask the reference first."""
+        """The first probe that does not pass, or else the one that shows most, and its case. Ask the reference first.
+
+        As in the check of the user's own model, each case runs after the one before it.
+        """
         bench, real = self._bench, variant.on(cases[0])
         held = Variant(self._held(real).graph, variant.config)
         # With random values held, results can be judged. But it is the real model that has to build and run.
@@ -81,17 +86,25 @@ class Checks:
             evaluation = bench.evaluate(variant, cases, **want)
             if evaluation.result().status != "ran":
                 return evaluation.probe(0), cases[0]
+            if doubt := implausible(bench.record(real), evaluation.result()):
+                return Probe(real, evaluation.result(), doubt=doubt), cases[0]
         # An output that has gained an axis can only be compared with the changed model's own.
         truth = held if self._reshapes else Variant(self._held(self._first).graph, variant.config)
-        evaluation = bench.evaluate(held, truth.on_all(cases), **want)
-        first = evaluation.probe(0)
-        afresh = want | {"keep": False, "cached": False}
-        again = ((bench.evaluate(held, truth.on_all(cases), **afresh).probe(0), 0) for _ in range(tries - 1))
-        others = ((evaluation.probe(at), at) for at in range(1, len(cases) if first.result.status == "ran" else 0))
-        probe, index = next(
-            (item for item in itertools.chain([(first, 0)], again, others) if not item[0].passed), (first, 0)
-        )
-        return probe, cases[index]
+        turns, afresh = Turns(), want | {"keep": False, "cached": False}
+
+        def run(case: Case, want: dict[str, Any]) -> tuple[Probe, Case]:
+            probe = bench.evaluate(held, [truth.on(case)], **want).probe(0)
+            turns.note(dataclasses.replace(case, graph=held.graph), probe.result)
+            return probe, case
+
+        best = run(cases[0], want)
+        count = len(cases) if best[0].result.status == "ran" else 0
+        others = (run(turns.next(cases[at]), want) for at in range(1, count))
+        for found in itertools.chain([best], others, (run(cases[0], afresh) for _ in range(tries - 1))):
+            if not found[0].passed:
+                return found
+            best = found if len(found[0].blank) < len(best[0].blank) else best
+        return best
 
     def _on_reference(self, graph: Graph, cases: Iterable[Case], errors: dict[str, float]) -> list[str]:
         """An output may gain or lose axes of size 1, and the result says for which inputs it does.
@@ -166,6 +179,8 @@ def problem(probe: Probe) -> str:
     """Why a probe is no proof of a cure, if it is not."""
     if probe.failure is not None:
         return f"it still fails ({probe.failure.kind})."
+    if not (probe.passed or probe.doubt or probe.judgements):
+        return "no output is a tensor, so nothing could be compared."
     return "" if probe.passed else probe.doubt or "rounding is too large here to tell right from wrong."
 
 

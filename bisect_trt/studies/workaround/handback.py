@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...config.spellings import our_flags, trtexec_flags
 from ...core.results import Workaround
+from ...core.text import listing
 from ...model.save import lost_defaults, save_model
 from ...probe.evaluation import Evaluation
 from ...probe.outcome import Probe
@@ -19,7 +20,10 @@ def hand_back(
     runtime, graph, config = cure.bench.runtime, cure.variant.graph, cure.variant.config
     ran = proof.result.status == "ran"
     changes = [*map(str, cure.variant.changes), *notes, *lost_defaults(original.graph, graph)]
-    workaround = Workaround(ran or build_only, changes=changes, checked="run" if ran else "build")
+    if proof.blank:
+        changes.append(f"This data leaves nothing to compare in {listing(proof.blank)}. Check it with other data.")
+    compared = ran and not proof.blank
+    workaround = Workaround(compared or build_only, changes=changes, checked="run" if compared else "build")
     if graph is not original.graph or runtime.converts(config):
         workaround.model = "workaround.onnx"
         save_model(cure.bench.subject.as_built(graph, config), directory / workaround.model)

@@ -27,7 +27,7 @@ def lifted_cases(bench: Bench, case: Case) -> Iterator[Case]:
     """The case with its function calls expanded, and each body on its own with the values it ran on."""
     graph, reference = case.graph, bench.reference
     if (flat := inline_calls(graph, graph.nodes)) is not None:
-        yield from filter(None, [bench.recut(Case(flat, case.feeds, case.profile))])
+        yield from filter(None, [bench.recut(Case(flat, case.feeds, case.profile, before=case.before))])
     containers = [node for node in graph.nodes if node.bodies]
     recording = bench.record(case) if containers else None
     for node in containers:
@@ -105,7 +105,7 @@ def trim_bodies(reducer: Reducer) -> None:
         nodes = [
             node.edited(lambda proto: _replace(proto, chosen)) if node.bodies else node for node in start.graph.nodes
         ]
-        case = Case(dataclasses.replace(start.graph, nodes=nodes), start.feeds, start.profile)
+        case = Case(dataclasses.replace(start.graph, nodes=nodes), start.feeds, start.profile, before=start.before)
         return kept if reducer.attempt(reducer.bench.recut(case, reducer.dynamic)) else None
 
     delta_debug(list(placeholders), keep_only, least=0)

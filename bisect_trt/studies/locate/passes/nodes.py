@@ -85,4 +85,4 @@ def _rewired(case: Case, dropped: Node, source: str) -> Case:
         if node is not dropped
     ]
     graph: Graph = dataclasses.replace(case.graph, nodes=nodes)
-    return Case(graph, case.feeds, case.profile)
+    return Case(graph, case.feeds, case.profile, before=case.before)

@@ -112,4 +112,5 @@ def _resized(reducer: Reducer, sizes: Sizes) -> Case:
     weights = {name: resize(name, array) for name, array in case.graph.weights.items()}
     outputs = [onnx.ValueInfoProto(name=name) for name in case.graph.output_names]
     graph = dataclasses.replace(case.graph, nodes=nodes, inputs=inputs, outputs=outputs, weights=weights, declared={})
-    return Case(graph, feeds, case.profile)
+    before = ({name: resize(name, array) for name, array in earlier.items()} for earlier in case.before)
+    return Case(graph, feeds, case.profile).after(*before)
