@@ -69,7 +69,7 @@ def test_zeros_after_suppression_are_a_fault(run, empty_first):
     given = [feeds | {"logits": feeds["logits"] - 9}] * empty_first + [feeds]
     report = run(parse(DETECTOR, **DETECTOR_WEIGHTS), given, [{"effect": "zero", "nodes": ["y"]}], fp16=True)
     assert [finding.cause.name for finding in report.findings] == ["y"]
-    assert [sample.verdict for sample in report.samples] == ["agree"] * empty_first + ["fault"]
+    assert [sample.verdict for sample in report.samples] == ["inconclusive"] * empty_first + ["fault"]
 
 
 @pytest.mark.parametrize("seed", range(4))
