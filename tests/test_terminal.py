@@ -9,7 +9,7 @@ from rich.console import Console
 
 from bisect_trt import Row, Workaround, load_report
 from bisect_trt.core.count import report_count
-from bisect_trt.core.results import Steps
+from bisect_trt.core.results import Part, Steps
 from bisect_trt.report.folder import save_report
 from bisect_trt.report.overview import next_step
 from bisect_trt.report.terminal import print_report, progress_line
@@ -48,6 +48,7 @@ def test_it_leads_with_what_where_and_the_next_step(tmp_path):
         ({"workaround": Workaround(False)}, {"category": "limit"}, "Change 'pool' in the model"),
         ({"workaround": Workaround(False)}, {"blame": "overflow"}, "Rescale the input of 'pool'"),
         ({"workaround": Workaround(False)}, {"cause": None, "zip": None}, "Run again on finding-1/repro.onnx"),
+        ({"workaround": Workaround(True, parts=[Part("part-1.onnx", "onnxruntime")])}, {}, "No part of the model"),
         ({"findings": []}, {}, "Feed it as NCHW."),
     ],
 )

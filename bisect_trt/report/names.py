@@ -21,8 +21,13 @@ def row_name(node: NodeRef) -> str:
     return node.path[0] if node.path else node.name
 
 
+def module_text(node: NodeRef) -> str:
+    """Words to follow the node's name, unless that is a path, which has the module in it."""
+    return f" in `{printable(node.module)}`" if node.module and not node.name.startswith("/") else ""
+
+
 def place_text(node: NodeRef) -> str:
-    return quoted(node_path(node)) + (node.module and f" in `{printable(node.module)}`")
+    return quoted(node_path(node)) + module_text(node)
 
 
 def short_names(names: Iterable[str], width: int, dots: str = "…") -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..core.results import Finding, Measurement, Report, Steps
 from ..core.text import counted, printable, quoted
-from .names import node_path, place_text, short_names
+from .names import module_text, node_path, place_text, short_names
 from .workaround import is_found, leaves_tensorrt, workaround_text
 
 # Folders of every version have why a search ended early in the notice that starts so.
@@ -52,7 +52,7 @@ def finding_entries(report: Report, name_width: int) -> Iterator[Entry]:
     for number, finding in enumerate(report.findings, 1):
         text = finding.kind.replace("_", " ") if finding.blame == "backend" else f"fp16 {finding.blame}"
         if cause := finding.cause:
-            text += f" at {names[node_path(cause)]} ({cause.op_type})" + (cause.module and f" in {cause.module}")
+            text += f" at {names[node_path(cause)]} ({cause.op_type}){module_text(cause)}"
         else:
             text += f" in a group of {counted(len(finding.nodes), 'node')}"
         text += f" and {counted(len(finding.also), 'more place')}" if finding.also else ""
@@ -98,7 +98,8 @@ def next_step(report: Report, folder: Path = Path()) -> str:
         return "Run again, and let the search end."
     if workaround is None:
         return "Run again with --workaround, to look for a model that works."
-    return _without_workaround(first, folder)
+    lost = "No part of the model could stay on TensorRT. " if leaves_tensorrt(workaround) else ""
+    return lost + _without_workaround(first, folder)
 
 
 def _without_workaround(finding: Finding, folder: Path) -> str:
