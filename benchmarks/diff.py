@@ -99,7 +99,7 @@ def diff(good, other, feeds, **options):
 
 
 def show(title, report):
-    print(f"{title}: {report.verdict} in {report.seconds} s. {report.summary} {report.notices[-1]}", flush=True)
+    print(f"{title}: {report.verdict} in {report.seconds} s. {report.summary}", *report.notices[-1:], flush=True)
 
 
 def rename(model):

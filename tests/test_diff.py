@@ -115,6 +115,20 @@ def test_a_difference_that_dies_out_is_not_blamed_beside_a_real_one(diff):
     assert causes(diff(good, net(nodes.replace("Tanh", "Sin"), hide=hide, low=np.float32(-1e4)))) == ["a"]
 
 
+def test_a_mask_that_feeds_a_wrong_node_is_not_blamed_if_other_layers_bear_it(diff):
+    layer = "h{0} = MatMul({1}, w)  s{0} = Add(h{0}, m)  p{0} = Softmax(s{0})"
+    nodes = f"m = Mul(hide, low)  {layer.format(1, 'x')}  {layer.format(2, 'p1')}  y = MatMul(p2, v)"
+    hide = (np.arange(8) > 5).astype(np.float32)
+    other = net(nodes.replace("Add(h2", "Sub(h2"), hide=hide, low=np.float32(-1e4))
+    assert causes(diff(net(nodes, hide=hide, low=np.float32(-1e9)), other)) == ["s2"]
+
+
+def test_a_node_that_has_become_a_constant_is_blamed_and_not_its_reader(diff):
+    nodes, ones = "a = Tanh(x)  g = Mul(ones, a)  s = Add(a, g)  y = MatMul(s, v)", np.ones(8, np.float32)
+    other = net(nodes.replace("Mul(ones, a)", "Mul(ones, ones)"), ones=ones)
+    assert causes(diff(net(nodes, ones=ones), renamed(other))) == ["G"]
+
+
 def test_a_wrong_shape_is_blamed_and_not_the_node_that_fails_on_it(diff):
     nodes = "a = Tanh(x)  r = Reshape(a, shape)  k = MatMul(r, v)  y = Sin(k)"
     report = diff(net(nodes, shape=[4, 8]), renamed(net(nodes, shape=[8, 4])))

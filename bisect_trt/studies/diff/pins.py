@@ -6,7 +6,8 @@ A candidate is put to the test: the tensor is given its values, and if it is the
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import cache, partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ...model.graph import Node
 from ...model.origin import module_of
 from ...model.values import is_packed
 from .alignment import Alignment, Match, computes
-from .lookalikes import Layout
+from .lookalikes import Layout, is_varied
 
 _MOST_TRIALS = 300
 _CANDIDATES = 3
@@ -28,41 +29,63 @@ _CONVINCING, _BY_WIRING, _ONE_NODE_EARLY = 4, 0.75, 0.5
 def first_pin(alignment: Alignment, stale: Container[Node]) -> tuple[str, Match] | None:
     """The first tensor on the way to a wrong output that has a counterpart. The search ends at a `stale` node."""
     wrong, trials = alignment.wrong_outputs(), 0
-    for node in alignment.graph.ancestors(wrong, (firm := _firm(alignment) if wrong else set()).__contains__):
+    tensors = [*alignment.other.case.feeds, *alignment.graph.producer]
+    first = {alignment.matches[name].partner: name for name in reversed(tensors) if name in alignment.matches}
+    is_firm = cache(partial(_is_firm, alignment, first))
+    for node in alignment.graph.ancestors(wrong, is_firm):
         if node in stale:
             return None
         for name in node.outputs if node.op_type != "Constant" else ():
-            if name in alignment.ends and name in wrong:
-                return name, Match(name, Layout(alignment.good.outline(name)[1] or ()), pinned=True)
             dtype, shape = alignment.other.outline(name)
-            if name in firm or shape is None or is_packed(dtype) or trials > _MOST_TRIALS:
-                continue
-            best, most = None, 0.0
-            for candidate in _candidates(alignment, node, name):
-                trials += 1
-                support = max(_support(alignment, name, candidate), _BY_WIRING * _is_twin(alignment, name, candidate))
-                best, most = (candidate, support) if support > most else (best, most)
-                if most >= _CONVINCING:
-                    break
-            if best:
-                return name, best
+            if name in alignment.ends and name in wrong:
+                namesake = Match(name, Layout(alignment.good.outline(name)[1] or ()), pinned=True)
+                return _moved_up(alignment, name, namesake, is_firm)
+            if not (is_firm(name) or shape is None or is_packed(dtype) or trials > _MOST_TRIALS):
+                candidates = list(_candidates(alignment, node, name))
+                trials += len(candidates)
+                if best := _best(alignment, name, candidates):
+                    return _moved_up(alignment, name, best, is_firm)
     return None
 
 
-def _firm(alignment: Alignment) -> set[str]:
-    """The matches that show their node to be right.
+def _is_firm(alignment: Alignment, first: Mapping[str, str], name: str) -> bool:
+    """Whether a tensor's match shows its node to be right. `first` has the first tensor to match each partner.
 
-    A constant or a copy of another tensor does not, since its node may do too little. Nor does a mere change of shape.
+    A constant or a copy of another tensor does not, since its node may do too little. Nor does a mere change of shape,
+    or a mask or a count that equals some other by chance.
     """
-    firm, taken = set(alignment.other.case.feeds), set(alignment.other.case.feeds)
-    for name, node in alignment.graph.producer.items():
-        if match := alignment.matches.get(name):
-            reshaped = match.layout.plain and match.layout.shape != alignment.good.outline(match.partner)[1]
-            own = match.partner not in taken and _is_computed(alignment, match.partner)
-            if match.pinned or name in alignment.ends or (own and (computes(node) or not reshaped)):
-                firm.add(name)
-            taken.add(match.partner)
-    return firm
+    match, node = alignment.matches.get(name), alignment.graph.producer.get(name)
+    if node is None or match is None or match.pinned or name in alignment.ends:
+        return node is None or match is not None
+    reshaped = match.layout.plain and match.layout.shape != alignment.good.outline(match.partner)[1]
+    if first[match.partner] != name or not _is_computed(alignment, match.partner) or (reshaped and not computes(node)):
+        return False
+    return match.partner in alignment.followers(node) or is_varied(alignment.expected(name))
+
+
+def _best(alignment: Alignment, name: str, candidates: Iterable[Match]) -> Match | None:
+    best, most = None, 0.0
+    for candidate in candidates:
+        support = max(_support(alignment, name, candidate), _BY_WIRING * _is_twin(alignment, name, candidate))
+        best, most = (candidate, support) if support > most else (best, most)
+        if most >= _CONVINCING:
+            break
+    return best
+
+
+def _moved_up(alignment: Alignment, name: str, pin: Match, is_firm: Callable[[str], bool]) -> tuple[str, Match]:
+    """A node is not to blame if it gives its counterpart once one doubtful input is that of the good node."""
+    node, twin = alignment.graph.producer[name], alignment.good.graph.producer.get(pin.partner)
+    for ours, theirs in zip(node.slots, twin.slots, strict=False) if twin and twin.op_type == node.op_type else ():
+        source, shape = alignment.graph.producer.get(ours), alignment.good.outline(theirs)[1] if theirs else None
+        if source is None or source.op_type == "Constant" or shape is None or is_firm(ours):
+            continue
+        trial, earlier = alignment.copy(), Match(theirs, Layout(shape), pinned=True)
+        trial.put(ours, earlier)
+        trial.put(name, pin)
+        if all(trial.steps([node])) and not trial.matches[name].pinned:
+            return _moved_up(alignment, ours, earlier, is_firm)
+    return name, pin
 
 
 def _candidates(alignment: Alignment, node: Node, name: str) -> Iterator[Match]:
@@ -72,9 +95,9 @@ def _candidates(alignment: Alignment, node: Node, name: str) -> Iterator[Match]:
         if not value.is_tensor or value.is_float != floats:
             continue
         same_operator = twin is not None and twin.op_type == node.op_type
-        if actual is None or partner == name or (same_operator and value.data.shape != actual.shape):
+        if actual is None or ((partner == name or same_operator) and value.data.shape != actual.shape):
             yield Match(partner, Layout(value.data.shape), pinned=True)
-        elif value.data.size == actual.size and not np.array_equal(value.data.reshape(-1), actual.reshape(-1)):
+        if actual is not None and value.data.size == actual.size and (value.data.ravel() != actual.ravel()).any():
             layouts = (item for item in alignment.layouts(node, actual) if not item.padding)
             layout = min(layouts, key=lambda item: relative_error(item.from_good(value.data), actual))
             yield Match(partner, layout, pinned=True)

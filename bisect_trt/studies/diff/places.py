@@ -156,15 +156,20 @@ def _without(alignment: Alignment, name: str) -> Alignment | None:
     """The alignment without a pin, if the difference there dies out by itself."""
     if not _is_pinned(alignment, name) or name in alignment.ends:
         return None
-    trial, lost, healed = alignment.copy(), {name}, False
+    # For each tensor that is left with no match: whether a computation that did match was lost on the way to it.
+    trial, lost, healed = alignment.copy(), {name: False}, False
     trial.put(name, None)
     for node in trial.steps(alignment.after(name)):
-        for output in () if lost.isdisjoint(node.inputs) else node.outputs:
-            spoilt = output in trial.ends and output in alignment.matches and output not in trial.matches
-            if spoilt or _is_pinned(trial, output):
+        harms = [lost[item] for item in node.inputs if item in lost]
+        for output in node.outputs if harms else ():
+            if output not in trial.matches:
+                lost[output] = any(harms) or alignment.is_evidence(output)
+            elif not trial.matches[output].pinned:
+                healed |= output not in alignment.other.static
+            if (output in lost and output in trial.ends and output in alignment.matches) or (
+                _is_pinned(trial, output) and any(harms)
+            ):
                 return None
-            lost.update(() if output in trial.matches else [output])
-            healed |= output in trial.matches and output not in alignment.other.static
     return trial if healed else None
 
 
