@@ -129,6 +129,13 @@ def test_a_node_that_has_become_a_constant_is_blamed_and_not_its_reader(diff):
     assert causes(diff(net(nodes, ones=ones), renamed(other))) == ["G"]
 
 
+def test_a_long_stretch_with_no_counterpart_inside_names_no_node(diff):
+    steps = "  ".join(f"t{at + 1} = Mul(t{at}, up)" for at in range(30))
+    other = net(f"t0 = Tanh(x)  {steps}  y = Sin(t30)", up=np.float32(1.01))
+    report = diff(net("a = Tanh(x)  y = Cos(a)"), other)
+    assert [finding.cause for finding in report.findings] == [None] and "one of the 31 nodes" in report.summary
+
+
 def test_a_wrong_shape_is_blamed_and_not_the_node_that_fails_on_it(diff):
     nodes = "a = Tanh(x)  r = Reshape(a, shape)  k = MatMul(r, v)  y = Sin(k)"
     report = diff(net(nodes, shape=[4, 8]), renamed(net(nodes, shape=[8, 4])))

@@ -152,7 +152,7 @@ class _Diff:
                 summary = f"The export does not reproduce {name}. It parts at {sentences.where(first)}: {effect}."
                 cause, notes = dataclasses.replace(cause, module=module), [_TRACED]
             finding = self._finding(alignment, len(findings) + 1, group, summary, notes)
-            findings.append(dataclasses.replace(finding, cause=cause))
+            findings.append(dataclasses.replace(finding, cause=cause if first.narrowed or self._eager else None))
         yield from self._table(index, alignment, groups)
         yield events.Findings(findings)
         if parting.more:

@@ -6,7 +6,7 @@ A candidate is put to the test: the tensor is given its values, and if it is the
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from ...model.values import is_packed
 from .alignment import Alignment, Match, computes
 from .lookalikes import Layout, is_varied
 
-_MOST_TRIALS = 300
+_MOST_FAILED_TRIALS = 400
 _CANDIDATES = 3
 # How many nodes after a pin are run to test it, when the good side is a model and when it is a few of its tensors.
 _LOOKAHEAD, _SPARSE_LOOKAHEAD = 32, 256
@@ -26,26 +26,42 @@ _LOOKAHEAD, _SPARSE_LOOKAHEAD = 32, 256
 _CONVINCING, _BY_WIRING, _ONE_NODE_EARLY = 4, 0.75, 0.5
 
 
-def first_pin(alignment: Alignment, stale: Container[Node]) -> tuple[str, Match] | None:
-    """The first tensor on the way to a wrong output that has a counterpart. The search ends at a `stale` node."""
-    wrong, trials = alignment.wrong_outputs(), 0
-    tensors = [*alignment.other.case.feeds, *alignment.graph.producer]
-    first = {alignment.matches[name].partner: name for name in reversed(tensors) if name in alignment.matches}
-    is_firm = cache(partial(_is_firm, alignment, first))
-    for node in alignment.graph.ancestors(wrong, is_firm):
-        if node in stale:
+class PinSearch:
+    """Each trial runs some nodes. Where nothing matches they all fail, so the search gives up after so many."""
+
+    def __init__(self, alignment: Alignment) -> None:
+        self._alignment = alignment
+        self._failed_trials = 0
+
+    def first(self, stale: Container[Node]) -> tuple[str, Match] | None:
+        """The first tensor on the way to a wrong output that has a counterpart. None is sought past a `stale` node."""
+        alignment, wrong = self._alignment, self._alignment.wrong_outputs()
+        tensors = [*alignment.other.case.feeds, *alignment.graph.producer]
+        first = {alignment.matches[name].partner: name for name in reversed(tensors) if name in alignment.matches}
+        is_firm = cache(partial(_is_firm, alignment, first))
+        for node in alignment.graph.ancestors(wrong, is_firm):
+            if node in stale or self._failed_trials > _MOST_FAILED_TRIALS:
+                return None
+            for name in node.outputs if node.op_type != "Constant" else ():
+                if not is_firm(name) and (pin := self._pin(node, name)):
+                    return _moved_up(alignment, name, pin, is_firm)
+        return None
+
+    def _pin(self, node: Node, name: str) -> Match | None:
+        alignment = self._alignment
+        dtype, shape = alignment.other.outline(name)
+        if shape is None or is_packed(dtype):
             return None
-        for name in node.outputs if node.op_type != "Constant" else ():
-            dtype, shape = alignment.other.outline(name)
-            if name in alignment.ends and name in wrong:
-                namesake = Match(name, Layout(alignment.good.outline(name)[1] or ()), pinned=True)
-                return _moved_up(alignment, name, namesake, is_firm)
-            if not (is_firm(name) or shape is None or is_packed(dtype) or trials > _MOST_TRIALS):
-                candidates = list(_candidates(alignment, node, name))
-                trials += len(candidates)
-                if best := _best(alignment, name, candidates):
-                    return _moved_up(alignment, name, best, is_firm)
-    return None
+        if name in alignment.ends:
+            return Match(name, Layout(alignment.good.outline(name)[1] or ()), pinned=True)
+        best, most, trials = None, 0.0, 0
+        for candidate in _candidates(alignment, node, name):
+            support, trials = _support(alignment, name, candidate), trials + 1
+            best, most = (candidate, support) if support > most else (best, most)
+            if most >= _CONVINCING:
+                break
+        self._failed_trials += 0 if best else trials
+        return best
 
 
 def _is_firm(alignment: Alignment, first: Mapping[str, str], name: str) -> bool:
@@ -61,16 +77,6 @@ def _is_firm(alignment: Alignment, first: Mapping[str, str], name: str) -> bool:
     if first[match.partner] != name or not _is_computed(alignment, match.partner) or (reshaped and not computes(node)):
         return False
     return match.partner in alignment.followers(node) or is_varied(alignment.expected(name))
-
-
-def _best(alignment: Alignment, name: str, candidates: Iterable[Match]) -> Match | None:
-    best, most = None, 0.0
-    for candidate in candidates:
-        support = max(_support(alignment, name, candidate), _BY_WIRING * _is_twin(alignment, name, candidate))
-        best, most = (candidate, support) if support > most else (best, most)
-        if most >= _CONVINCING:
-            break
-    return best
 
 
 def _moved_up(alignment: Alignment, name: str, pin: Match, is_firm: Callable[[str], bool]) -> tuple[str, Match]:
@@ -132,18 +138,18 @@ def _is_computed(alignment: Alignment, partner: str) -> bool:
 def _support(alignment: Alignment, name: str, pin: Match) -> float:
     trial, pinned = alignment.copy(), alignment.good.lookup(pin.partner).data
     trial.put(name, pin)
-    support, most = 0.0, float(_CONVINCING)
+    support, most, twin = 0.0, float(_CONVINCING), _is_twin(alignment, name, pin)
     lookahead = _LOOKAHEAD if alignment.good.graph.nodes else _SPARSE_LOOKAHEAD
     for node in trial.steps(itertools.islice(alignment.after(name), lookahead)):
         for output in (item for item in node.outputs if item in trial.matches and item not in alignment.matches):
-            repeats = np.array_equal(trial.expected(output), pinned)
-            if repeats and computes(node):
+            repeats = np.array_equal(trial.expected(output).ravel(), pinned.ravel())
+            if repeats and computes(node) and not twin:
                 # A Relu leaves its own result as it is. The pin is that node's, unless the good side has fused the two.
                 most = 0 if name in alignment.matches else _ONE_NODE_EARLY
             support += output in trial.ends or (not repeats and trial.is_evidence(output))
         if support >= most:
             break
-    return min(support, most)
+    return max(min(support, most), _BY_WIRING * twin)
 
 
 def _is_twin(alignment: Alignment, name: str, pin: Match) -> bool:

@@ -19,14 +19,15 @@ from ...core.results import Blame, Kind
 from ...model import operators
 from ...model.graph import Node
 from ...probe.outcome import Outcome
-from .alignment import Alignment, Match
-from .pins import first_pin
+from .alignment import Alignment, Match, computes
+from .pins import PinSearch
 from .stretch import Stretch
 
 # Each pin costs a run of the rest of the model. An overflow tends to recur in every layer, so more are sought.
 _MOST_PINS, _MOST_OVERFLOWS = 12, 96
 # After this many nodes in a row with no match, the rest can wait until the next place has been pinned.
 _PATIENCE = 64
+_LONGEST_STRETCH = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,11 @@ class Place:
     @property
     def actual(self) -> np.ndarray | None:
         return self.stretch.result
+
+    @property
+    def narrowed(self) -> bool:
+        """In a long stretch, the cause is only where the difference can first be seen."""
+        return self.blame == "overflow" or sum(map(computes, self.stretch.nodes)) <= _LONGEST_STRETCH
 
     @property
     def kind(self) -> Kind:
@@ -87,10 +93,11 @@ class Parting:
 def find_places(alignment: Alignment) -> Parting:
     graph = alignment.graph
     pins: list[str] = []
+    search = PinSearch(alignment)
     stale, overflows, patience = set(graph.nodes), 0, _PATIENCE if alignment.good.graph.nodes else math.inf
     _refresh(alignment, stale, patience)
     while len(pins) - overflows < _MOST_PINS and overflows < _MOST_OVERFLOWS:
-        found = first_pin(alignment, stale)
+        found = search.first(stale)
         if found is None and not stale:
             break
         if found is not None:

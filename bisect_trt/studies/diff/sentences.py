@@ -37,6 +37,8 @@ def where(place: Place) -> str:
     others = [node for node in place.stretch.nodes if node is not place.cause and node.op_type not in _PLUMBING]
     if not others or place.blame == "overflow":
         return node_text(place.cause.ref())
+    if not place.narrowed:
+        return f"one of the {len(others) + 1:,} nodes from {others[0]!r} to {node_text(place.cause.ref())}"
     return f"{node_text(place.cause.ref())}, in a stretch of {len(others) + 1:,} nodes from {others[0]!r}"
 
 
