@@ -28,7 +28,12 @@ from .run.supervisor import supervise
 
 _DESCRIPTION = """Find the first node that TensorRT gets wrong in an ONNX model, say why,
 and write a small verified repro."""
-_EPILOG = """other commands:
+_EPILOG = """examples:
+  bisect-trt model.onnx --input data.npz
+  bisect-trt model.onnx --input data.npz --fp16 --workaround
+  bisect-trt --from-command 'trtexec --onnx=model.onnx --fp16' --input data.npz
+
+other commands:
   bisect-trt precision MODEL   repair what fp16, bf16 or INT8 loses
   bisect-trt diff GOOD OTHER   find where two versions of a model part
   bisect-trt view DIR          browse a saved report
@@ -39,18 +44,34 @@ exit status: 0 the two agree, 1 a fault was found, 2 bad usage or input,
 
 _PRECISION = """Hold a model in fp16, bf16 or INT8 to an accuracy budget, and write one that meets it
 with the fewest nodes in higher precision. Needs no GPU, but proves the result on one."""
-_PRECISION_EPILOG = """exit status: 0 the model meets the budget, 1 it does not, 2 bad usage or input,
+_PRECISION_EPILOG = """examples:
+  bisect-trt precision model.onnx --input samples/
+  bisect-trt precision model.onnx --input samples/ --accuracy logits:top1=0.99
+  bisect-trt precision model.onnx --input samples/ --int8 --accuracy top1=0.99
+
+exit status: 0 the model meets the budget, 1 it does not, 2 bad usage or input,
 3 that cannot be told"""
 
 _DIFF = """Find the first node at which a converted, simplified or quantised ONNX model parts from
 the good one. Lost precision is a fault only if it misses --accuracy. Needs no GPU."""
-_DIFF_EPILOG = """exit status: 0 the two agree, 1 they part, 2 bad usage or input,
+_DIFF_EPILOG = """examples:
+  bisect-trt diff model.onnx simplified.onnx
+  bisect-trt diff model.onnx fp16.onnx --input data.npz
+  bisect-trt diff model.onnx int8.onnx --input samples/ --accuracy top1=0.99
+
+exit status: 0 the two agree, 1 they part, 2 bad usage or input,
 3 nothing could be concluded"""
 
 _TEXTS = {
     "bisect": ("bisect-trt", "MODEL", _DESCRIPTION, _EPILOG),
     "precision": ("bisect-trt precision", "MODEL", _PRECISION, _PRECISION_EPILOG),
     "diff": ("bisect-trt diff", "GOOD OTHER", _DIFF, _DIFF_EPILOG),
+}
+# What --help lists. --help-all lists the rest too.
+_EVERYDAY = {
+    *("help", "help_all", "good", "model", "input", "output", "accuracy", "backend", "from_command"),
+    *("min_shapes", "opt_shapes", "max_shapes", "build_only", "time_limit", "workaround", "anonymize"),
+    *(name for name, flag in FLAGS.items() if flag.everyday),
 }
 
 
@@ -128,7 +149,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def _bisect(words: list[str], search: Callable[..., Report], command: Command = "bisect") -> int:
-    parser = _parser(command)
+    parser = _parser(command, lists_all="--help-all" in words)
     given, extra = parser.parse_known_args(words)
     for word in extra:
         if ours := our_spelling(word):
@@ -180,7 +201,7 @@ def _doctor(words: list[str]) -> int:
     return 3 if checkup.problems else 0
 
 
-def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
+def _parser(command: Command = "bisect", lists_all: bool = False) -> argparse.ArgumentParser:
     precision, (name, files, description, epilog) = command == "precision", _TEXTS[command]
     parser = argparse.ArgumentParser(
         name,
@@ -191,6 +212,7 @@ def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
+    add("--help-all", action="help", help="list every option, not only the everyday ones")
     parser.set_defaults(good=None)
     if command == "diff":
         add("good", metavar="GOOD", help="the .onnx file that is right")
@@ -274,6 +296,6 @@ def _parser(command: Command = "bisect") -> argparse.ArgumentParser:
     # The other commands' flags are still parsed, so that the refusal can say where they belong.
     hidden = {*foreign_options(command), *["workaround"] * precision}
     for action in parser._actions:
-        if action.dest in hidden:
+        if action.dest in hidden or not (lists_all or action.dest in _EVERYDAY):
             action.help = argparse.SUPPRESS
     return parser
