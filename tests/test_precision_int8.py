@@ -124,6 +124,7 @@ def test_a_layer_that_the_flags_hold_in_fp32_is_not_quantised(study):
 def test_a_stepped_score_is_met_too(study):
     report = study(network(spike=300), images(24), **INT8 | {"accuracy": ["top1=0.85"]})
     assert (next(iter(kept(report))), report.precision.error_after >= 0.85) == ("narrow", True)
+    assert "room for 1.61 times its error" in " ".join(report.precision.explanation)
 
 
 def test_the_samples_that_are_held_out_do_not_calibrate(study):

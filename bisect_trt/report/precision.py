@@ -31,7 +31,7 @@ def measurement_cells(precision: PrecisionReport) -> list[tuple[str, ...]]:
             item.source,
             scores_text(item.scores) or "-",
             _size(item),
-            "-" if item.latency_ms is None else f"{item.latency_ms:.3g} ms",
+            "-" if item.latency_ms is None else f"{float(f'{item.latency_ms:.3g}'):,g} ms",
         )
         for item in precision.measurements
     ]

@@ -94,7 +94,8 @@ def show(record: PrecisionReport, found: Sequence[Choice], directory: Path) -> N
         # Of equal sizes, the later one has the lower precision.
         size, best = min(reversed(list(zip(sizes, able, strict=True))), key=lambda item: item[0])
         record.recommended = best.name
+        room = " and leaves room for other data" if best.name == PLAN and record.kept else ""
         record.explanation.append(
             f"Recommended: {best.name}{f' ({best.file})' if best.file else ''}. "
-            f"It is the smallest that meets the budget, with {size_text(size)} of {of}."
+            f"It is the smallest that meets the budget{room}, with {size_text(size)} of {of}."
         )

@@ -137,7 +137,8 @@ class Prover:
             return Proof(tried=["Nothing, since precision is not what is wrong."])
         if self.last is None:
             gap = as_is.scores["l2"] / (self._repairs.scores["l2"] or 1e-9) if as_is.scores else 1.0
-            self.attempt(_wider(Margin(), gap) if 1 < gap < _MOST_ROUNDING_GAP and not backend_is_wrong else Margin())
+            margin, counts = self._repairs.margin, 1 < gap < _MOST_ROUNDING_GAP and not backend_is_wrong
+            self.attempt(Margin(margin.gain * gap) if counts else margin)
         while self.last is not None:
             proposal, engine = self.last
             if engine.scores is None or budget.spent(engine.scores) <= 1 or backend_is_wrong:

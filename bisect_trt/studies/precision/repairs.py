@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +31,8 @@ from .simulation import NO_MARGIN, Margin, Simulation
 # Below this, an error is that of fp32 itself.
 _NO_LOSS = 1e-6
 VISIBLE_LOSS = 2e-2
+_STANDARD_ERRORS = 3
+_MOST_GAIN = 2.0
 
 
 @dataclass
@@ -82,6 +85,16 @@ class Repairs:
         self.planner = None if half is None else self._planner(self.model, half)
         if self.planner is None and self.dequantizer is None:
             self.simulation.take_truth(self.model)
+
+    @property
+    def margin(self) -> Margin:
+        """What the first plan is made with. A calibration is fitted to few samples, and a share such as top1's is only
+        estimated from them, so then the room for other data follows the error of that estimate.
+        """
+        simulation = self.simulation
+        if not (simulation.held_out and simulation.budget.pooled):
+            return Margin()
+        return Margin(min(_MOST_GAIN, 1 + _STANDARD_ERRORS / math.sqrt(len(simulation.given))))
 
     @cached_property
     def as_is(self) -> Graph:
@@ -183,6 +196,8 @@ class Repairs:
         if found is not None and removal is not None:
             proposal.graph, proposal.minimal = removal.graph, removal.minimal
             proposal.sentences, proposal.changes = found.summary(removal), found.changes(removal)
+            if margin.gain > 1:
+                proposal.sentences.append(f"For other data, it leaves room for {margin.gain:.3g} times its error.")
             proposal.kept = [_kept(found.origins[name], found.reason(name)) for name in removal.names]
         if planner is None or plan is None:
             return proposal if removal and removal.graph.quantized else None

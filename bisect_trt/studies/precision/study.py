@@ -56,7 +56,7 @@ class PrecisionStudy:
         clear_miss = simulation.budget.spent(repairs.scores) > _CLEAR_MISS
         yield IfStopped(self._stopped)
         if prover is not None:
-            self._as_is = prover.as_is(lambda: clear_miss and prover.attempt(Margin()))
+            self._as_is = prover.as_is(lambda: clear_miss and prover.attempt(repairs.margin))
         doubt = self._doubt_of_engine()
         engine = self._as_is if self._as_is and self._as_is.scores and not doubt else None
         results = [engine.outputs(index) for index in range(len(engine.results))] if engine else repairs.results
@@ -99,15 +99,16 @@ class PrecisionStudy:
         yield self._table(proof, worst, samples[worst].name)
 
     def _prove(self, missed: bool, miscomputed: bool) -> Proof:
-        """A calibration that meets the budget as it is was fitted to no held-out sample, so it needs no margin."""
-        margin = Margin() if missed else Margin(gain=1.0)
+        """A calibration that meets the budget is handed back with no margin, if no plan has one."""
+        repairs = self._repairs
+        self._bench.progress("Choosing what to keep in higher precision")
+        margin = repairs.margin if missed or repairs.propose(repairs.margin) else Margin(gain=1.0)
         if self._prover is not None and self._as_is is not None:
             if not missed and self._prover.last is None:
                 self._prover.attempt(margin)
             drifts = self._own_state is not None and self._own_state.drifts
             return self._prover.prove(self._as_is, with_fp32=True, backend_is_wrong=miscomputed, lost_range=drifts)
-        self._bench.progress("Choosing what to keep in higher precision")
-        return Proof(self._repairs.propose(margin), evidence="No backend has built it.")
+        return Proof(repairs.propose(margin), evidence="No backend has built it.")
 
     def _stopped(self) -> Events:
         """The best plan so far, unless its engine has missed the budget, and the ranking as far as it got."""
