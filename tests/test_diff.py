@@ -136,6 +136,26 @@ def test_a_long_stretch_with_no_counterpart_inside_names_no_node(diff):
     assert [finding.cause for finding in report.findings] == [None] and "one of the 31 nodes" in report.summary
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(-1, "agree"), (1, "fault")])
+def test_an_output_that_was_folded_into_a_weight_is_compared(diff, factor, verdict):
+    text = "g (float[4, 8] x) => (float[4, 8] y, float[8] z) {{ y = Tanh(x)  {} }}"
+    good, other = parse(text.format("z = Neg(b)"), **WEIGHTS), parse(text.format(""), z=factor * WEIGHTS["b"])
+    assert (diff(good, other).verdict, diff(other, good).verdict) == (verdict, verdict)
+
+
+def test_a_node_that_rejects_its_inputs_is_a_finding(diff):
+    nodes = "a = Tanh(x)  g = Gather(a, rows)  y = Sin(g)"
+    (finding,) = diff(net(nodes, rows=[0, 3]), renamed(net(nodes, rows=[0, 4]))).findings
+    assert (finding.kind, finding.cause.name, finding.verified) == ("run_error", "G", True)
+
+
+def test_an_edit_inside_a_body_names_the_node_that_holds_it(diff):
+    nodes = "a = Tanh(x)  i = If<then_branch = t () => (float[4, 8] p) { p = Sin(a) }, else_branch = e () => "
+    nodes += "(float[4, 8] q) { q = Neg(a) }>(flag)  y = MatMul(i, v)"
+    (finding,) = diff(net(nodes, flag=True), net(nodes.replace("Sin", "Cos"), flag=True)).findings
+    assert (finding.cause.name, finding.verified) == ("i", True)
+
+
 def test_a_wrong_shape_is_blamed_and_not_the_node_that_fails_on_it(diff):
     nodes = "a = Tanh(x)  r = Reshape(a, shape)  k = MatMul(r, v)  y = Sin(k)"
     report = diff(net(nodes, shape=[4, 8]), renamed(net(nodes, shape=[8, 4])))

@@ -33,7 +33,7 @@ from ..studies.diff import sentences
 from ..studies.diff.alignment import Alignment
 from ..studies.diff.places import Parting, Place, find_places
 from ..studies.diff.ranking import costliest
-from ..studies.diff.sides import RealRecording, as_case, with_common_inputs
+from ..studies.diff.sides import RealRecording, as_case, with_common_inputs, with_computed_outputs
 from ..studies.diff.stretch import PLAINLY_WRONG
 from ..studies.diff.table import diff_rows
 from ..studies.events import Events
@@ -57,7 +57,7 @@ class _Diff:
         self._task, self._session, self._budget = task, session, budget
         self._memory = parse_size(task.options.memory_budget, "--memory-budget") // 8
         good = load_model(task.good) if isinstance(task.good, Path) else None
-        self._graph = load_model(task.model)
+        self._graph = with_computed_outputs(load_model(task.model))
         self._labels = _labels(task)
         good = good and with_common_inputs(good, self._graph, self._labels)
         self._cases = session.cases(good or self._graph, parsed(task.options))
@@ -67,6 +67,7 @@ class _Diff:
         precision = Precision(tf32=bool(self._eager and self._eager.tf32))
         self._judge = Judge(Reference(task.options.reference, session.clock), precision)
         self._outputs = Store(task.scratch, self._memory)
+        self._names: list[str] = []
 
     def run(self) -> Events:
         report, cases = self._session.report, self._cases
@@ -80,7 +81,7 @@ class _Diff:
             alignment = parting.alignment
             result.error = error = self._keep_outputs(index, alignment)
             yield from map(events.Notice, cases.notices[index])
-            if parting.places:
+            if parting.places or not parting.related:
                 result.verdict = "fault" if parting.related else "inconclusive"
                 yield from self._parted(index, parting)
                 return
@@ -111,7 +112,7 @@ class _Diff:
 
     def _keep_outputs(self, index: int, alignment: Alignment) -> float:
         """Returns their largest error."""
-        self._names = [name for name in alignment.ends if alignment.other.outline(name)[1] is not None]
+        self._names[:] = [name for name in alignment.ends if alignment.other.outline(name)[1] is not None]
         for name in self._names:
             self._outputs.put(f"good {index} {name}", Value.of(alignment.good.lookup(name).data))
             self._outputs.put(f"other {index} {name}", Value.of(alignment.other.lookup(name).data))
@@ -136,27 +137,28 @@ class _Diff:
         groups = [
             overflows if place in overflows else [place] for place in parting.places if place not in overflows[1:]
         ]
-        findings: list[Finding] = []
-        for group in groups:
-            first, cause = group[0], group[0].cause.ref()
-            summary = f"{other} {sentences.lost_range(group)}"
-            effect = sentences.effect(first, quoted(first.match.partner))
-            if first.blame == "backend":
-                summary = f"{other} parts from {good} at {sentences.where(first)}: {effect}."
-            notes = list(sentences.differences(first)) if first.blame == "backend" else [sentences.KEEP_IN_FP32]
-            if self._eager and first.blame == "backend":
-                module = self._eager.calls[index].culprit(
-                    cause.module, alignment.good.graph.weights[first.match.partner]
-                )
-                name = f"`{printable(module)}`" if module else "the module's own `forward`"
-                summary = f"The export does not reproduce {name}. It parts at {sentences.where(first)}: {effect}."
-                cause, notes = dataclasses.replace(cause, module=module), [_TRACED]
-            finding = self._finding(alignment, len(findings) + 1, group, summary, notes)
-            findings.append(dataclasses.replace(finding, cause=cause if first.narrowed or self._eager else None))
+        findings = [self._fault(index, alignment, number, group) for number, group in enumerate(groups, 1)]
         yield from self._table(index, alignment, groups)
         yield events.Findings(findings)
         if parting.more:
             yield events.Doubt("The search ended before the outputs agreed.")
+
+    def _fault(self, index: int, alignment: Alignment, number: int, group: Sequence[Place]) -> Finding:
+        (good, other), place = self._labels, group[0]
+        if place.blame != "backend":
+            summary = f"{other} {sentences.lost_range(group)}"
+            return self._finding(alignment, number, group, summary, [sentences.KEEP_IN_FP32])
+        how = f"at {sentences.where(place)}: {sentences.effect(place)}."
+        if self._eager is None:
+            notes = list(sentences.differences(place))
+            return self._finding(alignment, number, group, f"{other} parts from {good} {how}", notes)
+        cause, counterpart = place.cause.ref(), alignment.good.graph.weights[place.match.partner]
+        cause.module = self._eager.calls[index].culprit(cause.module, counterpart)
+        name = f"`{printable(cause.module)}`" if cause.module else "the module's own `forward`"
+        finding = self._finding(
+            alignment, number, group, f"{other} does not reproduce {name}. It parts {how}", [_TRACED]
+        )
+        return dataclasses.replace(finding, cause=cause)
 
     def _rounded(self, error: float, index: int, alignment: Alignment, results: list[SampleResult]) -> Events:
         """No node is wrong. Whether what rounding adds up to is a fault, only a budget can say."""
@@ -216,7 +218,7 @@ class _Diff:
         lost = place.blame != "backend" or not place.match.pinned
         return Finding(
             place.kind,
-            place.cause.ref(),
+            place.cause.ref() if place.narrowed else None,
             None,
             summary,
             f"{folder}/{REPRO}",

@@ -124,6 +124,10 @@ class Alignment:
         names = [*self.ends, *(self.graph.output_names if spare else ())]
         return [name for name in names if name not in self.matches and self.other.outline(name)[1] is not None]
 
+    def is_weight(self, node: Node) -> bool:
+        """A wrong constant is blamed on the node that reads it, unless it is an output."""
+        return node.op_type == "Constant" and node.outputs[0] not in self.ends
+
     def is_evidence(self, name: str) -> bool:
         """Whether a tensor has a match that took a computation, and can be no accident."""
         match = self.matches.get(name)
@@ -226,7 +230,7 @@ class _Matching(HalfRounding):
 
     def _settled(self, node: Node, outputs: list[Value], ran: bool = True) -> list[Value]:
         alignment = self._alignment
-        if node not in alignment.graph.index or node.op_type == "Constant":
+        if node not in alignment.graph.index or alignment.is_weight(node):
             return outputs
         inherited = min((self._refused.get(name, math.inf) for name in node.inputs), default=math.inf)
         for name, value in zip(node.outputs, outputs, strict=True) if node in self._fresh else ():

@@ -42,7 +42,7 @@ class PinSearch:
         for node in alignment.graph.ancestors(wrong, is_firm):
             if node in stale or self._failed_trials > _MOST_FAILED_TRIALS:
                 return None
-            for name in node.outputs if node.op_type != "Constant" else ():
+            for name in () if alignment.is_weight(node) else node.outputs:
                 if not is_firm(name) and (pin := self._pin(node, name)):
                     return _moved_up(alignment, name, pin, is_firm)
         return None

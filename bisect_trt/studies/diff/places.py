@@ -79,6 +79,8 @@ class Parting:
             if node not in after:
                 return True
             witnesses.append(node)
+        if not pins:
+            return not self.more
         if all(place.blame != "backend" for place in self.places):
             return True
         if len(pins) == 1 and not self.more:

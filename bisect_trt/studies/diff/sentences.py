@@ -24,8 +24,9 @@ _PLUMBING = ("Constant", "Identity")
 KEEP_IN_FP32 = "Keep these nodes in fp32. `bisect-trt precision` on the fp32 model finds the fewest that need it."
 
 
-def effect(place: Place, counterpart: str) -> str:
-    """How the stretch's result differs from the good side's, which `counterpart` names."""
+def effect(place: Place) -> str:
+    """How the stretch's result differs from the good side's."""
+    counterpart = quoted(place.match.partner)
     if place.actual is None:
         return f"it fails where the other side gives {counterpart}: {place.stretch.run.failure}"
     shapes = f"has the shape {shape_text(place.actual.shape)}, not the {shape_text(place.expected.shape)} of"

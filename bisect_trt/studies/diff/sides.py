@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx import helper
+from onnx.numpy_helper import from_array
 
 from ...core.errors import InputError
 from ...core.text import first_few, quoted, shape_text
@@ -39,6 +41,14 @@ class RealRecording(Recording):
             self.failures[node] = error
             error = Unsupported(node.op_type)
         return super().failed(node, inputs, error)
+
+
+def with_computed_outputs(graph: Graph) -> Graph:
+    """An output that was folded into a weight gets a node, so that it is compared as the others are."""
+    folded = [name for name in graph.output_names if name in graph.weights]
+    protos = (helper.make_node("Constant", [], [name], name, value=from_array(graph.weights[name])) for name in folded)
+    weights = {name: array for name, array in graph.weights.items() if name not in folded}
+    return dataclasses.replace(graph, nodes=[*map(Node, protos), *graph.nodes], weights=weights)
 
 
 def as_case(tensors: Mapping[str, np.ndarray], other: Case) -> Case:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ...core.results import Diagnosis
-from ...core.text import quoted
 from ...data import Source
 from ...data.fit import fit_output
 from ...data.load import Draft, find_outputs
@@ -77,8 +76,7 @@ def compare_tensors(bench: Bench, judge: Judge, recording: Recording, tensors: M
 
 def parting_diagnosis(parting: Parting) -> Diagnosis:
     place = parting.places[0]
-    effect = sentences.effect(place, quoted(place.match.partner))
-    evidence = f"it leaves the framework's tensors at {sentences.where(place)}: {effect}."
+    evidence = f"it leaves the framework's tensors at {sentences.where(place)}: {sentences.effect(place)}."
     return Diagnosis("export", f"The export is at fault: {evidence}", EXPORT_AGAIN)
 
 
