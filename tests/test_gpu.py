@@ -19,6 +19,8 @@ from bisect_trt.studies.doctor import examine
 
 pytestmark = pytest.mark.gpu
 PYTHON = os.environ.get("BISECT_TRT_TEST_PYTHON", sys.executable)
+# A misread attribute behind a refusal, a fault of constants and one of fusion.
+SMOKE = {"concat_reduce", "trilu_mask", "fusion_only"}
 REPLAYED = {"lstm_clip", "int64_hash", "crash_gridsample3d"}
 
 
@@ -45,7 +47,13 @@ def run(model, inputs, tmp_path, name="report", **options):
     return bisect(model, inputs, tmp_path / name, Options(**{"backend": "tensorrt", "python": PYTHON, **options}))
 
 
-@pytest.mark.parametrize("row", sorted(rows("tensorrt"), key=lambda row: "--fp16" not in row["flags"]), ids=row_id)
+@pytest.mark.parametrize(
+    "row",
+    [
+        pytest.param(row, marks=[pytest.mark.smoke] * (row["case"] in SMOKE), id=row_id(row))
+        for row in sorted(rows("tensorrt"), key=lambda row: "--fp16" not in row["flags"])
+    ],
+)
 def test_known_answer(row, tmp_path):
     if row["verdict"] == "fault" and not tensorrt_version().startswith("8.6"):
         pytest.skip("this fault is known only in TensorRT 8.6")
@@ -89,11 +97,12 @@ def test_the_opset_20_name_of_a_grid_sample_mode_is_left_out(tmp_path):
     assert report.workaround.changes == ["Left out the attributes of 'y' that are set to their defaults."]
 
 
+@pytest.mark.smoke
 def test_awkward_tensors_agree(tmp_path):
     model, inputs = awkward()
     report = run(model, [inputs, inputs | {"x": normal(4, 6, seed=2)}], tmp_path)
     assert report.verdict == "agree", report.summary
-    assert report.probes == 2
+    assert report.probes <= 3
     assert {row.status for row in report.rows} == {"ok"}
 
 

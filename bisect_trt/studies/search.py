@@ -305,7 +305,8 @@ class Search:
         course, found = self._course, None
         drifts = course is not None and course.drifts
         if self._left_out:
-            if bench.runtime.has_builder:
+            # Where ONNX Runtime itself computes a node wrongly, moving it there cures nothing.
+            if bench.runtime.has_builder or all(fault.failure.gave_no_output for fault in self.faults):
                 found = split_workaround(
                     bench, variant, self._outside(variant), self._cases, directory, self._build_only
                 )
