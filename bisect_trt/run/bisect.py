@@ -115,7 +115,7 @@ class _Bisection:
         search = self._search = Search(first, self._cases, options.build_only, options.workaround, course)
         for event in search.run(directory):
             yield from self._findings(event.faults) if isinstance(event, Faults) else [event]
-        if samples.count("agree") == len(samples.results) and (route := search.route()):
+        if samples.count("agree") == len(samples.results) and (route := search.draft.route()):
             # A loop has been held to the budget on all its steps, with near ties excused.
             diagnoses = [] if course else route.check_budget(samples.results)
             yield from diagnoses
@@ -127,7 +127,7 @@ class _Bisection:
         assert search is not None
         if not search.faults and first.avoided is None:
             clear_harmless_range(first.table)
-        if route := search.route():
+        if route := search.draft.route():
             route.annotate(first.table, first.recording, index)
             yield from route.record(self._session.report.directory)
         yield from self._notices(index, first)
@@ -145,7 +145,7 @@ class _Bisection:
             if faults or first.whole is not None:
                 yield from self._findings(faults)
             if faults and self._options.workaround and self._session.report.workaround is None:
-                tried = self._search.tried if self._search else []
+                tried = self._search.repairer.tried if self._search else []
                 yield Workaround(False, tried=[*tried, "The search for a workaround was stopped early."])
 
     def _findings(self, faults: Sequence[Fault]) -> Events:

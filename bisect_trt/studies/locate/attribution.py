@@ -37,6 +37,12 @@ def in_users_nodes(fault: Fault, found_in: Investigation, first: Investigation, 
     return fault.but(cause=cause, symptom=symptom, companions=companions).noting(note)
 
 
+def unexplained_by(new: Fault, known: Sequence[Fault]) -> list[Fault]:
+    """The known faults but for lost range whose repro holds a node that is wrong, and so proved nothing."""
+    wrong = {node.position[0] for node in new.members if new.blame == "backend"}
+    return [old for old in known if old.blame == "backend" or wrong.isdisjoint(n.position[0] for n in old.members)]
+
+
 def with_breakdown(faults: list[Fault], first: Investigation, latest: Investigation) -> list[Fault] | None:
     """The faults, once it is known which of them stops the untouched model. None if nothing is new.
 

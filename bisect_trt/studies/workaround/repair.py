@@ -7,54 +7,28 @@ another that is refused. That one is then repaired in turn, and the first rewrit
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ...core.text import counted, listing
-from ...data.dataset import Dataset
-from ...model.case import Case
 from ...model.graph import Node
 from ...probe.bench import Bench
 from ...probe.fault import Fault, compute_nodes
 from ...probe.outcome import Probe
 from ...probe.variant import Variant
-from ...reference.recording import Recording
 from ...remedies.catalogue import Remedy, rewrites_for, routes_for, settings_for
 from ...remedies.fusion import BARRIERS, add_outputs
-from ...remedies.tensors import RecordedTensors
 from ..advice import advise
 from ..locate.locator import Locator
 from ..locate.reducer import delta_debug
 from ..locate.screen import Screen
 from .checks import Checks, NotEqual, problem
-from .shapes import corners, pinned, steady_sizes, unseen
+from .draft import Draft, Stage
+from .shapes import pinned, steady_sizes, unseen
 
 _MOST_DEPTH = 6
 _MOST_BUILDS_FOR_A_FAULT = 60
 _MOST_BISECTING_BUILDS = 24
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A variant, with its tensors on the sample."""
-
-    variant: Variant
-    recording: Recording
-    bench: Bench
-
-    @cached_property
-    def tensors(self) -> RecordedTensors:
-        return RecordedTensors(self.recording, self.bench.reference)
-
-    def after(self, variant: Variant) -> Stage:
-        bench, old = self.bench.with_config(variant.config), self.recording
-        same = variant.graph is old.graph
-        return Stage(variant, old if same else bench.record(variant.on(old.case), like=old), bench)
-
-
-# It builds a variant as far as it can be built, and says whether that gets past a fault.
-GetsPast = Callable[[Variant, Fault], tuple[bool, Probe]]
 
 
 class Repairer:
@@ -63,57 +37,64 @@ class Repairer:
     Then it tries just the rewrites that give nothing up, and proves none of them beyond the sample.
     """
 
-    def __init__(self, original: Stage, cases: Dataset, build_only: bool, thorough: bool, gets_past: GetsPast) -> None:
+    def __init__(self, draft: Draft, thorough: bool) -> None:
         self.tried: list[str] = []
-        self._cases = cases
-        self._until = "build" if build_only else "run"
+        self._draft = draft
         self._thorough = thorough
-        self._gets_past = gets_past
-        self._original = original
         self._known: list[tuple[Fault, Remedy]] = []
         self._spent: set[tuple[object, frozenset[str]]] = set()
         self._last_build = 0
 
     @cached_property
-    def corners(self) -> list[Case]:
-        return corners(self._original.recording.case, self._original.bench.reference) if self._thorough else []
-
-    @cached_property
     def checks(self) -> Checks:
-        bench, case, tensors = self._original.bench, self._original.recording.case, self._original.tensors
+        draft, bench = self._draft, self._draft.original.bench
+        case, tensors = draft.original.recording.case, draft.original.tensors
         if not self._thorough:
             return Checks(bench, tensors, case)
-        return Checks(bench, tensors, case, [*self.corners, *unseen(case, self._cases, bench.reference)], self._cases)
+        return Checks(bench, tensors, case, [*draft.corners, *unseen(case, draft.cases, bench.reference)], draft.cases)
 
-    def repair(self, fault: Fault, stage: Stage, on_whole_model: bool) -> Stage | None:
-        """The model without this fault. With `on_whole_model`, also try what takes a build of the model to judge."""
+    def repair(self, fault: Fault, whole: Probe | None = None) -> bool:
+        """Rid the draft of this fault, if anything does.
+
+        Given the `whole` model's failing probe, also try the remedies that take a build of the model to judge, and
+        those that give something up.
+        """
+        stage = self._draft.stage
+        if fault.cause is not None and not fault.cause.path and fault.cause not in stage.variant.graph.index:
+            return True  # The repair of another fault has replaced these nodes too.
+        if not self.checks.possible():
+            self.tried.append("Nothing, since the reference cannot check all of this model's nodes.")
+            return False
         self._last_build = stage.bench.subject.builds + _MOST_BUILDS_FOR_A_FAULT
-        for cured in self._cures(fault, stage, on_whole_model):
+        for cured in self._cures(fault, stage, whole):
             try:
                 self.checks.on_reference(cured.variant.graph)
             except NotEqual as error:
                 self.tried.append(f"{_news(stage.variant, cured.variant)} On the whole model: {error}")
             else:
-                return cured
-        return None
+                self._draft.advance(cured)
+                return True
+        return False
 
-    def _cures(self, fault: Fault, stage: Stage, whole: bool) -> Iterator[Stage]:
+    def _cures(self, fault: Fault, stage: Stage, whole: Probe | None) -> Iterator[Stage]:
         """Whatever keeps the model as it is comes before whatever gives something up."""
         bench, graph, is_bug = stage.bench, stage.variant.graph, _is_bug(fault, stage)
-        if fault.blame == "backend":
-            yield from self._as_before(fault, stage)
-            if self._thorough:
-                yield from self._working(routes_for(fault, bench.config, bench.runtime, is_bug), fault, stage, whole)
-            yield from self._working(rewrites_for(fault, graph, is_bug), fault, stage, whole)
-        if not self._thorough:
-            return
-        yield from self._working(settings_for(fault, bench, graph, is_bug), fault, stage, whole)
-        if not whole:
-            return
-        yield from self._working(rewrites_for(fault, graph, is_bug, costly=True), fault, stage, whole)
-        yield from self._at_fixed_sizes(fault, stage, whole)
-        if fault.hidden:
-            yield from self._by_bisection(fault, stage)
+        wrong, thorough = fault.blame == "backend", self._thorough
+
+        def working(remedies: Iterable[Remedy]) -> Iterator[Stage]:
+            return self._working(remedies, fault, stage, whole)
+
+        # Each is a generator, so one that does not apply, or is not reached, costs nothing.
+        steps = [
+            (wrong, self._as_before(fault, stage)),
+            (wrong and thorough, working(routes_for(fault, bench.config, bench.runtime, is_bug))),
+            (wrong, working(rewrites_for(fault, graph, is_bug))),
+            (thorough, working(settings_for(fault, bench, graph, is_bug))),
+            (wrong and whole, working(rewrites_for(fault, graph, is_bug, costly=True))),
+            (wrong and whole, self._at_fixed_sizes(fault, stage, whole)),
+            (fault.hidden and whole, self._by_bisection(fault, stage, whole)),
+        ]
+        return (cured for applies, step in steps if applies for cured in step)
 
     def _as_before(self, fault: Fault, stage: Stage) -> Iterator[Stage]:
         """A fault that has come back elsewhere may be in any node of its operator, so its remedy goes to them all."""
@@ -126,7 +107,7 @@ class Repairer:
                     yield stage.after(variant)
 
     def _working(
-        self, remedies: Iterable[Remedy], fault: Fault, stage: Stage, whole: bool, depth: int = 0
+        self, remedies: Iterable[Remedy], fault: Fault, stage: Stage, whole: Probe | None, depth: int = 0
     ) -> Iterator[Stage]:
         """The remedies that cure the repro by themselves, then those that do once their own faults are repaired."""
         bench, hopeful = stage.bench.with_config(fault.config or stage.variant.config), []
@@ -138,12 +119,11 @@ class Repairer:
         for remedy in remedies:
             if bench.subject.builds > self._last_build or (remedy.rewrite.description, remedy.nodes) in self._spent:
                 continue
-            variant = None
             if remedy.rewrite.reach == "model":
                 variant = remedy.apply(stage.variant, stage.tensors) if whole or depth else None
                 if variant and depth:
                     hopeful.append(variant)
-                elif variant and self._is_past(variant, fault, stage):
+                elif variant and self._is_past(variant, fault, stage, whole):
                     self._is_new(remedy)
                     yield stage.after(variant)
                 continue
@@ -157,7 +137,7 @@ class Repairer:
                 self.tried.append(f"{trial.changes[-1]} On the repro: {error}")
                 continue
             # A repro that folds to a constant leaves nothing to build.
-            want = {"until": self._until, "cached": True, "keep": False, "optional": fault.kind != "timeout"}
+            want = {"until": self._draft.until, "cached": True, "keep": False, "optional": fault.kind != "timeout"}
             probe = checks.on_backend(trial, [cut], fault.tries, **want)[0] if trial.graph.nodes else None
             if probe is None or probe.passed:
                 self._known.append((fault, remedy))
@@ -177,7 +157,9 @@ class Repairer:
         first = {node.position[0] for node in fault.cut.graph.nodes}
         places = first | {node.position[0] for nodes in fault.other_places for node in nodes}
         nodes = [node for node in graph.nodes if node.position[0] in first]
-        probe = bench.check(bench.cutter(stage.recording).cut(nodes, dynamic=fault.cut.dynamic), until=self._until)
+        probe = bench.check(
+            bench.cutter(stage.recording).cut(nodes, dynamic=fault.cut.dynamic), until=self._draft.until
+        )
         if probe.passed:
             yield stage
         affordable = bench.subject.builds <= self._last_build and depth <= _MOST_DEPTH
@@ -191,12 +173,12 @@ class Repairer:
         operators = {node.op_type for node in anchors}
         alike = [node for node in graph.nodes if node.position[0] in places and node.op_type in operators]
         inner = inner.but(config=inner.config or fault.config).also_at([n.ref() for n in alike], [[n] for n in alike])
-        for cured in self._working(rewrites_for(inner, graph, _is_bug(inner, stage)), inner, stage, False, depth):
+        for cured in self._working(rewrites_for(inner, graph, _is_bug(inner, stage)), inner, stage, None, depth):
             yield from self._followed_up(fault, before, cured, depth + 1)
 
-    def _at_fixed_sizes(self, fault: Fault, stage: Stage, whole: bool) -> Iterator[Stage]:
+    def _at_fixed_sizes(self, fault: Fault, stage: Stage, whole: Probe | None) -> Iterator[Stage]:
         """A rewrite that holds for some shapes only has to refuse the others, so as few sizes as it needs are fixed."""
-        graph, values = stage.variant.graph, steady_sizes(stage.variant.graph, self._cases)
+        graph, values = stage.variant.graph, steady_sizes(stage.variant.graph, self._draft.cases)
 
         def fixing(sizes: Iterable[str]) -> Stage:
             return stage.after(dataclasses.replace(stage.variant, graph=pinned(graph, values, [*sizes])))
@@ -227,7 +209,7 @@ class Repairer:
             )
             yield from self._working([remedy], fault.but(cut=cut) if cut.graph.nodes else fault, fixed, whole)
 
-    def _by_bisection(self, fault: Fault, stage: Stage) -> Iterator[Stage]:
+    def _by_bisection(self, fault: Fault, stage: Stage, whole: Probe | None) -> Iterator[Stage]:
         """Marking hid a fault that nothing in its repro cures. So search the whole model for where to stop fusions."""
         graph, subject = stage.variant.graph, stage.bench.subject
         group = graph.ordered(
@@ -239,7 +221,7 @@ class Repairer:
 
             def works(nodes: list[Node]) -> list[Node] | None:
                 variant = Remedy.at(stopper, nodes).apply(stage.variant, stage.tensors)  # noqa: B023
-                if variant and subject.builds < budget and self._is_past(variant, fault, stage, noted=not cures):  # noqa: B023
+                if variant and subject.builds < budget and self._is_past(variant, fault, stage, whole, noted=not cures):  # noqa: B023
                     cures.append(variant)
                     return nodes
                 return None
@@ -251,12 +233,13 @@ class Repairer:
                     yield stage.after(cures[-1])
                     return
 
-    def _is_past(self, variant: Variant, fault: Fault, stage: Stage, noted: bool = True) -> bool:
+    def _is_past(self, variant: Variant, fault: Fault, stage: Stage, whole: Probe | None, noted: bool = True) -> bool:
+        """Whether the whole model is now right, or at least breaks down in another way or place."""
         stage.bench.progress("Trying a remedy on the whole model")
         try:
             self.checks.on_reference(variant.graph)
-            past, probe = self._gets_past(variant, fault)
-            reason = "" if past else problem(probe)
+            probe = self._draft.probe(variant)
+            reason = "" if _breaks_elsewhere(fault, whole, probe) else problem(probe)
         except NotEqual as error:
             reason = str(error)
         if reason and noted:
@@ -269,6 +252,13 @@ class Repairer:
         new = key not in self._spent
         self._spent.add(key)
         return new
+
+
+def _breaks_elsewhere(fault: Fault, whole: Probe | None, probe: Probe) -> bool:
+    before, after = whole.failure if whole else None, probe.failure
+    if before is None or after is None or not before.gave_no_output:
+        return False
+    return not fault.failure.same(after) or (before.names, repr(before.rejected)) != (after.names, repr(after.rejected))
 
 
 def _is_bug(fault: Fault, stage: Stage) -> bool:
