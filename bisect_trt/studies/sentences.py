@@ -61,7 +61,7 @@ def fault_notes(fault: Fault, backend: str) -> list[str]:
     if fault.blame != "backend":
         notes.append(
             f"This is a limit of fp16, not a bug in {backend}: ONNX Runtime hides it where it computes in fp32. "
-            "Keep these nodes in fp32, or rescale their input; --workaround tries the first."
+            "Keep these nodes in fp32, or rescale their input."
         )
     probe = fault.probe
     if (

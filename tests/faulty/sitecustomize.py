@@ -6,6 +6,7 @@ effect   shift, zero, nan, drop_nan, shape, crash, hang, oom, kill, build_error,
          positions in `ignored`
 nodes    names that must all be in the graph, the last of which goes wrong; or ops, a chain of operator types
 fused    the fault needs the other nodes' results to be no outputs
+marked   the fault needs this tensor to be an output
 unless   the fault is gone when this tensor is an output
 least_nodes, most_nodes  the fault needs a graph of this size
 dynamic  the fault needs a dynamic input
@@ -70,7 +71,7 @@ def sites(model, fault):
     outputs = {info.name for info in model.graph.output}
     dims = [dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim]
     sized = fault.get("least_nodes", 0) <= len(model.graph.node) <= fault.get("most_nodes", len(model.graph.node))
-    if fault.get("unless") in outputs or not sized:
+    if fault.get("unless") in outputs or not sized or ("marked" in fault and fault["marked"] not in outputs):
         return []
     if fault.get("dynamic") and all(dim.HasField("dim_value") for dim in dims):
         return []
