@@ -16,6 +16,7 @@ import onnx
 import onnxruntime
 
 os.environ["NNCF_CI"] = "1"  # Turns its telemetry off.
+PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
 def autocast(folder):
@@ -37,12 +38,15 @@ def autocast(folder):
     return {"tool": f"AutoCast {version('nvidia-modelopt')}", "kept": sorted(found["kept"])}
 
 
-def nncf_control(folder, budget):
-    """NNCF quantises the float model itself, at the same operators, then reverts layers until the budget is met."""
+def nncf_control(folder, budget, top1=False):
+    """NNCF quantises the float model itself, then reverts layers until the budget is met.
+
+    The budget is a relative L2 error, with only the MatMuls quantised. Or it is a loss of `top1`, with NNCF's defaults.
+    """
     import nncf
 
     samples = [dict(np.load(path)) for path in sorted(folder.glob("sample-*.npz"))]
-    original = onnx.load(folder / "float.onnx")
+    original = onnx.load(folder / ("model.onnx" if top1 else "float.onnx"))
     runs = 0
 
     def outputs(model, feeds):
@@ -59,11 +63,14 @@ def nncf_control(folder, budget):
         runs += len(indices)
         results = outputs(model, [samples[index] for index in indices])
         pairs = zip(indices, results, strict=True)
+        if top1:
+            scores = [float(got.argmax() == expected[i].argmax()) for i, got in pairs]
+            return float(np.mean(scores)), scores
         scores = [1 - float(np.linalg.norm(got - expected[i]) / np.linalg.norm(expected[i])) for i, got in pairs]
         return min(scores), scores
 
     data = nncf.Dataset(range(len(samples)), samples.__getitem__)
-    others = sorted({node.op_type for node in original.graph.node} - {"MatMul"})
+    others = [] if top1 else sorted({node.op_type for node in original.graph.node} - {"MatMul"})
     result = nncf.quantize_with_accuracy_control(
         original,
         data,
@@ -74,6 +81,7 @@ def nncf_control(folder, budget):
         ignored_scope=nncf.IgnoredScope(types=others, validate=False),
     )
     evaluations = runs / len(samples)
+    onnx.save(result, folder / "nncf.onnx")
     return {
         "tool": f"NNCF {version('nncf')}",
         "evaluations": evaluations,
@@ -83,17 +91,20 @@ def nncf_control(folder, budget):
 
 
 def float_products(model):
-    """How many matrix products have an operand that is not quantised."""
+    """How many matrix products and convolutions have an operand that is not quantised."""
     quantized = set()
     for node in model.graph.node:
-        moved = node.op_type in ("Reshape", "Transpose") and node.input[0] in quantized
+        moved = node.op_type in ("Reshape", "Transpose", "Flatten", "MaxPool") and node.input[0] in quantized
         quantized.update(node.output if node.op_type == "DequantizeLinear" or moved else ())
-    return sum(node.op_type == "MatMul" and not quantized.issuperset(node.input) for node in model.graph.node)
+    return sum(node.op_type in PRODUCTS and not quantized.issuperset(node.input[:2]) for node in model.graph.node)
 
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or ("t5", "gpt2", "llama", "dinov2", "minilm_int8"):
         target = Path(sys.argv[1]) / name
-        answer = nncf_control(target, budget=0.1) if name.endswith("int8") else autocast(target)
+        if name == "resnet18":
+            answer = nncf_control(target, budget=0.01, top1=True)
+        else:
+            answer = nncf_control(target, budget=0.1) if name.endswith("int8") else autocast(target)
         (target / "peers.json").write_text(json.dumps(answer))
         print(name, {key: len(value) if key == "kept" else value for key, value in answer.items()})
