@@ -203,6 +203,8 @@ def test_an_embedding_bag_is_repaired_for_any_offsets(repair):
         one=[1],
     )
     report = repair(model, {"ids": np.arange(7), "offsets": np.int64([0, 2, 3, 7])})
+    (finding,) = report.findings
+    assert (finding.cause.outputs, finding.cause.path, finding.symptom.name) == (["some"], ["y"], "y")
     unseen = {"ids": np.arange(7) + 2, "offsets": np.int64([1, 1, 5, 6])}
     got, wanted = (outputs(path, unseen) for path in (report.directory / "workaround.onnx", model.SerializeToString()))
     np.testing.assert_allclose(got, wanted, atol=1e-6)

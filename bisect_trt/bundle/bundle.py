@@ -178,7 +178,7 @@ class Bundle:
         log = fault.probe.result.log if failure.gave_no_output else ""
         return Finding(
             kind=fault.kind,
-            cause=fault.cause.ref() if fault.cause else None,
+            cause=(fault.inner or fault.cause).ref() if fault.cause else None,
             symptom=next((node.ref() for node in (fault.symptom, fault.cause) if node), None),
             summary=fault_summary(fault, title, clause),
             repro=f"{self._folder.name}/repro.onnx",

@@ -25,6 +25,7 @@ class Fault:
     of the nodes that every cut of the cause brings along, which were never shown to be needed.
     `config` is what the repro was built with, where that is not the user's own. `builds_in_other_type` says that
     the same nodes build once --fp16 is given, or taken away. `boundaries` say at which shapes it shows.
+    `inner` is the node to change in the body of a cause that fails only as a whole.
     """
 
     probe: Probe
@@ -48,6 +49,7 @@ class Fault:
     config: BuildConfig | None = None
     builds_in_other_type: bool = False
     boundaries: Sequence[str] = ()
+    inner: Node | None = None
 
     def but(self, **changes: Any) -> Fault:
         return replace(self, **changes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from ..core.results import Diagnosis, PrecisionReport, Report, Steps, Workaround
+from ..report.overview import MORE_FAULTS
 from ..studies import events
 from ..studies.events import Event
 
@@ -56,8 +57,9 @@ class Ledger:
         report = self.report
         report.complete = stopped is None
         self._decide(stopped)
-        if report.verdict == "fault" and (doubt := stopped or self._doubt) not in (None, report.summary):
-            report.notices.append(f"There may be more faults. {doubt}")
+        doubt = stopped or self._doubt
+        if (report.verdict == "fault" or report.findings) and doubt not in (None, report.summary):
+            report.notices.append(f"{MORE_FAULTS} {doubt}")
 
     def _decide(self, unfinished: str | None) -> None:
         report, doubt = self.report, unfinished or self._doubt

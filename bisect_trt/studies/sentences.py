@@ -37,7 +37,7 @@ def fault_summary(fault: Fault, backend: str, why: str | None) -> str:
     if fault.cause is None:
         what = _BREAKS[failure.kind] if failure.gave_no_output else " gives wrong results for"
         return f"{backend}{what} a group of {counted(len(fault.members), 'node')}, which was not narrowed to one."
-    cause = node_text(fault.cause.ref())
+    cause = node_text((fault.inner or fault.cause).ref())
     if fault.blame != "backend":
         effect = {"zero": "zeros", "nonfinite": "NaN or infinity"}.get(fault.kind, "wrong values")
         where = f"{node_text(fault.symptom.ref())} gives {effect}" if fault.symptom else f"the results turn to {effect}"
@@ -70,6 +70,8 @@ def fault_notes(fault: Fault, backend: str) -> list[str]:
         and math.isinf(probe.judgements[probe.worst_output].allowed)
     ):
         notes.append("Rounding alone can do this: the reference also gives NaN here once rounding is injected.")
+    if fault.inner:
+        notes.append(f"That node is right by itself, and fails only inside {fault.cause!r}.")
     if fault.hidden:
         notes.append("Marking every tensor as an output hides this fault, as it does faults of fusion.")
     if fault.rate is not None:

@@ -16,7 +16,7 @@ from ...probe.outcome import Probe
 from ..explain import misreading
 from .effects import Effects
 from .flaky import reduce_steadily
-from .passes.bodies import lifted_cases, trim_bodies
+from .passes.bodies import culprit_in_loop, lifted_cases, trim_bodies
 from .passes.nodes import bypass_nodes, cut_down
 from .passes.shrink import shrink_tensors
 from .range_blame import range_problem
@@ -129,7 +129,8 @@ class Locator:
             and len(compute_nodes(reducer.best.case.graph.nodes)) > len(keep)
         ):
             cut_down(reducer, self.bench.cutter(self.bench.record(reducer.best.case)))
-        fault = fault.but(probe=reducer.best, minimal=True, builds_in_other_type=cure is not None)
+        inner = fault.cause and culprit_in_loop(self.bench, fault.cause, fault.cut, reducer.best.case)
+        fault = fault.but(probe=reducer.best, minimal=True, builds_in_other_type=cure is not None, inner=inner)
         if cure is None:
             return fault
         return fault.noting(f"The same nodes build {'with' if cure.config.fp16 else 'without'} --fp16.")

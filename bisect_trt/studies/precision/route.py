@@ -105,7 +105,7 @@ class PrecisionRoute:
             evidence = f"At the profile's largest shapes, {title} is further off than rounding explains."
             return [Diagnosis("shapes", evidence, "Give a sample of those shapes, or --sweep, to find the node.")]
         if self._repairs.half is not None:
-            name, fix = format_name(self._repairs), "--workaround finds the nodes to keep in fp32."
+            name, fix = format_name(self._repairs), "Keep some nodes in fp32, as the plan of --workaround does."
         elif config.tf32 and self._bench.runtime.uses_tf32:
             name, fix = "TF32", "Build with --no-tf32."
         else:

@@ -21,6 +21,7 @@ from ...backends.result import NO_OUTPUT, Result
 from ...compare.accuracy import Budget, Outputs, Scores
 from ...compare.metrics import difference, magnitudes, relative_error
 from ...compare.power import VISIBLE
+from ...core.count import counting
 from ...core.results import Steps, Workaround
 from ...core.text import counted, error_text, printable, quoted, scores_text
 from ...model.case import Case
@@ -125,8 +126,7 @@ class _Follower:
     def _pairs(self) -> Iterator[tuple[Outputs, Outputs]]:
         """What the budget is held to, step by step, up to the first that is wrong alone."""
         loop, actual = self._loop, None
-        for done, step in enumerate(loop.steps, 1):
-            self._bench.progress(f"Running step {done:,} of {len(loop.steps):,}")
+        for step in counting(self._bench.progress, "Running the loop's steps", loop.steps):
             case = loop.case(step, actual)
             result = self._subject.run(self._request(self._variant.on(case)))
             if result.status != "ran":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
@@ -24,6 +25,9 @@ Sizes = dict[str, list[tuple[str, int]]]
 _MOST_UNSEEN = 6
 _MOST_TRIES = 40
 _LARGEST_STEP = 32
+# A step along the batch can make a large model many times slower on the reference.
+_MOST_GROWTH = 4
+_FEW_ELEMENTS = 2**16
 
 
 def dynamic_sizes(graph: Graph) -> Sizes:
@@ -47,8 +51,9 @@ def unseen(case: Case, cases: Dataset, reference: Reference) -> list[Case]:
     A model ties its sizes in ways that it does not declare, so most guesses may be refused by the reference.
     """
     found, tried = [], {tuple(array.shape for array in case.feeds.values())}
+    most_elements = max(_MOST_GROWTH * sum(array.size for array in case.feeds.values()), _FEW_ELEMENTS)
     for shapes in itertools.islice(_guesses(case, cases), _MOST_TRIES):
-        if tuple(shapes.values()) not in tried:
+        if tuple(shapes.values()) not in tried and sum(map(math.prod, shapes.values())) <= most_elements:
             tried.add(tuple(shapes.values()))
             other = Case(case.graph, {name: _tiled(case.feeds[name], shape) for name, shape in shapes.items()})
             found += [other] if _runs(other, reference) else []

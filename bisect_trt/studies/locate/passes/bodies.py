@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator
 
 import onnx
@@ -109,6 +110,30 @@ def trim_bodies(reducer: Reducer) -> None:
         return kept if reducer.attempt(reducer.bench.recut(case, reducer.dynamic)) else None
 
     delta_debug(list(placeholders), keep_only, least=0)
+
+
+def culprit_in_loop(bench: Bench, loop: Node, whole: Case, trimmed: Case) -> Node | None:
+    """Of the nodes that a loop's failure needs, the first whose shape changes from trip to trip, or the only one."""
+    left = next((node for node in trimmed.graph.nodes if node.position == loop.position), None)
+    if left is None or "body" not in left.bodies:
+        return None
+    needed = {proto.output[0] for proto in left.bodies["body"].node if proto.op_type not in ("Constant", "Identity")}
+    nodes = [node for node in bench.reference.body(whole.graph, loop, "body").nodes if needed & {*node.outputs}]
+    seen = _Shapes()
+    with contextlib.suppress(CannotRun):
+        bench.reference.outputs(whole, seen)
+    varying = [node for node in nodes if any(len(seen.shapes[name]) > 1 for name in node.outputs)]
+    return varying[0] if varying else nodes[0] if len(nodes) == 1 else None
+
+
+class _Shapes(Hook):
+    def __init__(self) -> None:
+        self.shapes: defaultdict[str, set[tuple[int, ...]]] = defaultdict(set)
+
+    def after(self, node: Node, inputs: list[Value | None], outputs: list[Value]) -> list[Value]:
+        for name, value in zip(node.outputs, outputs, strict=True):
+            self.shapes[name].update([value.data.shape] if value.is_tensor else [])
+        return outputs
 
 
 def _changes_rank(proto: onnx.NodeProto, values: dict[str, Value]) -> bool:
