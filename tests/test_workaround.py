@@ -142,3 +142,20 @@ def test_a_rewrite_is_checked_locally_where_the_outputs_are_chaotic(tmp_path, th
     reference, original, rewritten = Reference("cpu", Clock()), case("Div(x, three)"), case("Mul(x, third)")
     assert np.abs(reference.outputs(original)["y"].data - reference.outputs(rewritten)["y"].data).max() > 1
     assert equal_locally(rewritten, Recording(original, reference, tmp_path, 2**30), reference) == equal
+
+
+def test_a_node_that_is_refused_for_what_feeds_it_is_cured_there(run):
+    """PyTorch's `repeat_interleave`, with the message of TensorRT 8.6."""
+    model = parse(
+        """g (float[1, 1, 4] x, float[N] prompts) => (float[1, N, 4] y) {
+            n = Shape(prompts)  values = Concat<axis = 0>(one, n)  hot = OneHot(one, three, values)
+            repeats = Reshape(hot, flat)  y = Tile(x, repeats) }""",
+        one=[1],
+        three=np.int64(3),
+        flat=[-1],
+    )
+    message = "Assertion !isPartialWork(p.second.symbolicRep) failed."
+    fault = {"effect": "build_error", "ops": ["OneHot", "Reshape", "Tile"], "message": message}
+    report = run(model, {"x": normal(1, 1, 4), "prompts": normal(2)}, [fault], workaround=True)
+    assert report.workaround.verified, report.workaround.tried
+    assert report.workaround.changes == ["Replaced 'hot' with a Gather of its two values."]

@@ -120,9 +120,12 @@ def rewrites_for(fault: Fault, graph: Graph, is_bug: bool, costly: bool = False)
             yield from (remedy for barrier in BARRIERS for remedy in _stopping_fusion(barrier, fault))
     else:
         blamed += [node for node in everything if node.op_type == fault.cause.op_type]
-    for rewrite in REWRITES:
-        if rewrite.costly == costly and rewrite.suits(fault):
-            yield Remedy.at(rewrite, everything if rewrite.reach == "group" else blamed)
+    suitable = [rewrite for rewrite in REWRITES if rewrite.costly == costly and rewrite.suits(fault)]
+    yield from (Remedy.at(rewrite, everything if rewrite.reach == "group" else blamed) for rewrite in suitable)
+    # A node may be refused for what feeds it, so the others that the failure needs get their turn too.
+    feeding = [node for node in compute_nodes(everything) if node not in blamed]
+    if feeding and fault.failure.gave_no_output and not fault.misshapes:
+        yield from (Remedy.at(rewrite, feeding) for rewrite in suitable if rewrite.reach == "operator")
 
 
 def routes_for(fault: Fault, config: BuildConfig, runtime: Runtime, is_bug: bool) -> Iterator[Remedy]:
