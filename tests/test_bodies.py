@@ -70,7 +70,7 @@ def test_a_fault_that_needs_its_loop_keeps_a_trimmed_body(run):
     fault = {"effect": "shift", "ops": ["Softsign"], "inside": True}
     report = run(model_with(CONTAINERS["loop"][0]), INPUTS, [fault])
     (finding,) = report.findings
-    assert (finding.cause.name, finding.verified) == ("outer", True)
+    assert (finding.cause.name, finding.cause.path, finding.verified) == ("inner", ["outer"], True)
     operators = {node.op_type for node in repro_nodes(report.directory / finding.repro)}
     assert operators == {"Loop", "Softsign", "Identity"}
 

@@ -59,3 +59,13 @@ def test_the_modules_of_repeated_layers_are_counted():
     modules = ["head", "", *(f"block.{layer}.layer_norm" for layer in range(12) for _ in "ab"), "final_layer_norm"]
     nodes = [NodeRef(f"n{index}", "Pow", module=module) for index, module in enumerate(modules)]
     assert modules_text(nodes) == "the 13 `layer_norm` modules, `head`, 'n1'"
+
+
+def test_size_arithmetic_that_the_exporter_adds_has_no_author():
+    proto = helper.make_node("Shape", ["x"], ["y"], "node_Shape_0")
+    scopes = ["_empty_nn_module_stack_from_metadata_hook", "sym_size_int"]
+    proto.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(scopes))
+    proto.metadata_props.add(
+        key="pkg.torch.onnx.stack_trace", value='File "torch/fx/passes/runtime_assert.py", line 24'
+    )
+    assert origin_of(proto) == ("", "")

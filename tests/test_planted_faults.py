@@ -374,3 +374,12 @@ def test_overlapped_builds_give_the_same_answer(run, monkeypatch, effect, kind):
     report = run(random_graph(1, 12), INPUTS, [{"effect": effect, "nodes": ["n7"]}])
     (finding,) = report.findings
     assert_exact(report, finding, ["n7"], kind)
+
+
+def test_outputs_along_the_way_spare_most_of_a_bisection(run):
+    fault = [{"effect": "shift", "nodes": ["n150", "n151"], "fused": True}]
+    plain, tapped = chain(240), chain(240)
+    tapped.graph.output.extend(helper.make_tensor_value_info(f"t{at}", 1, [2, 8]) for at in range(5, 239, 6))
+    reports = [run(model, None, fault) for model in (plain, tapped)]
+    assert [[node.name for node in report.findings[0].nodes] for report in reports] == [["n150", "n151"]] * 2
+    assert reports[1].probes <= reports[0].probes - 6

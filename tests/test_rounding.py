@@ -16,7 +16,7 @@ from bisect_trt.reference import kernels
 from bisect_trt.reference.kernels import Kernels
 from bisect_trt.reference.precision import Precision
 from bisect_trt.reference.walk import Hook, Reference
-from bisect_trt.studies.locate import investigation
+from bisect_trt.studies.locate import values
 from bisect_trt.studies.locate.lost_range import with_half_ends
 from bisect_trt.studies.locate.range_blame import range_problem
 
@@ -223,7 +223,7 @@ def test_an_overflow_that_one_build_avoids_by_luck_is_still_reported(run, monkey
     inputs = files("zero_rmsnorm_fp16")
     fault = [{"strict": True, "unless_outputs": ["tanh_8:0"]}]
     assert run(*inputs, fault).verdict == "agree"
-    monkeypatch.setattr(investigation, "chooses_precision", lambda bench: True)
+    monkeypatch.setattr(values, "chooses_precision", lambda bench: True)
     report = run(*inputs, fault, workaround=True)
     (finding,) = report.findings
     assert (finding.kind, finding.cause.name, finding.symptom.name, finding.verified) == (

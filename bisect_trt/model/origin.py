@@ -16,18 +16,22 @@ _FRAME = re.compile(
 # A project or an environment may be called torch too, so the folder below it counts.
 _LIBRARY = re.compile(r"[/\\]torch[/\\](?:_|(?:amp|ao|autograd|export|functional|fx|jit|nn|onnx|utils)\b)|^<")
 _SCOPE = re.compile(r"""(['"])(.*?)\1""")
+# What the exporter records for the size arithmetic that it adds by itself.
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 _MOST_GROUPS = 4
 
 
 def origin_of(proto: onnx.NodeProto) -> tuple[str, str]:
     """The node's module and source line. Each is empty where the exporter did not record it."""
-    return module_of(proto), _source_line(_metadata(proto, "stack_trace") or proto.doc_string)
+    added = _NO_MODULE in _metadata(proto, "name_scopes")
+    return module_of(proto), "" if added else _source_line(_metadata(proto, "stack_trace") or proto.doc_string)
 
 
 def module_of(proto: onnx.NodeProto) -> str:
     """The innermost module's name in `named_modules()`, which for the model itself is empty."""
     if scopes := _SCOPE.findall(_metadata(proto, "name_scopes")):
-        return scopes[-2][1] if len(scopes) > 1 else ""  # The last one is the operation.
+        module = scopes[-2][1] if len(scopes) > 1 else ""  # The last one is the operation.
+        return "" if module == _NO_MODULE else module
     return _module_in_path(proto.name) if proto.name.startswith("/") else ""
 
 

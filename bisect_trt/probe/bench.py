@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,8 @@ from .prober import Prober
 from .request import Request
 from .sides import Side
 from .variant import Variant
+
+_log = logging.getLogger(__name__)
 
 
 def precision_of(config: BuildConfig, backend: type[Runtime]) -> Precision:
@@ -127,6 +130,7 @@ class Bench:
         probe = Probe(case, result, None, None, comparison, actual, judgements)
         if probe.ratio > 1:
             probe.failure = Failure(judgements[probe.worst_output].kind or "mismatch")
+            _log.debug("Wrong: %.400a", {name: f"{found.error:.1e}" for name, found in judgements.items()})
             probe.rate = sum(count for found, _, count in rated if worst(found) > 1) / sum(item[2] for item in rated)
         else:
             probe.doubt = result.message or None

@@ -83,10 +83,11 @@ class _Bisection:
         if course and course.steps:
             return  # The untouched model has run already, and another build could take the place of its engine.
         if investigation.runs and (self._bench.subject.overlaps or investigation.screen.is_worthwhile):
-            investigation.screen.run()
+            investigation.screen.run(only_first=True)
             if investigation.screen.wrong:
                 faults = [investigation.shrunk(fault) for fault in investigation.screen.wrong[:1]]
                 yield self._writer.write(faults, confirmed=False)
+                investigation.screen.run()
 
     def _check_untouched_model(self) -> Events:
         samples, sweep = self._samples, self._sweep

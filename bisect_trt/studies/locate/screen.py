@@ -60,6 +60,7 @@ class Screen:
         self._wide_cutter = self._wide.cutter(cutter.recording)
         self._forms: dict[Hashable, _Form] | None = None
         self._tried: set[Hashable] = set()
+        self._failing: dict[tuple[str, str], list[_Form]] = {}
 
     @property
     def is_worthwhile(self) -> bool:
@@ -67,8 +68,11 @@ class Screen:
         forms = self._all_forms()
         return _LEAST_SAVING * len(forms) <= sum(len(form.nodes) for form in forms.values())
 
-    def run(self, products: bool = False) -> None:
-        """Products take most of a build's time, so they are left for a second run."""
+    def run(self, products: bool = False, only_first: bool = False) -> None:
+        """Products take most of a build's time, so they are left for a second run.
+
+        With `only_first`, it stops at the first fault, and the next run confirms the others.
+        """
         forms = {
             key: form
             for key, form in self._all_forms().items()
@@ -81,7 +85,7 @@ class Screen:
         keys = {form.nodes[0]: key for key, form in forms.items()}
         if cuts:
             self._bench.progress("Screening one node of each form")
-        failing: dict[tuple[str, str], list[_Form]] = {}
+        failing = self._failing
         for node, probe in run_apart(self._wide, cuts):
             if probe.failure is not None:
                 self.broken[node] = probe.failure
@@ -92,7 +96,8 @@ class Screen:
                 failing.setdefault((node.op_type, probe.failure.kind), []).append(forms[keys[node]])
             else:
                 self._seen.add(keys[node])
-        for like in failing.values():
+        while failing and not (only_first and self.wrong):
+            like = failing.pop(next(iter(failing)))
             for fault in self._confirmed(sorted(like, key=lambda form: form.nodes[0].position)):
                 self.wrong = merged(self.wrong, fault)
 

@@ -176,6 +176,14 @@ class ValueCheck:
         graph, suspects = self._cutter.graph, self._unconfirmed
         near = [graph.neighbours(suspects[:1])] if suspects else []
         self._bench.progress("Bisecting")
-        seeds = [*near, *map(graph.neighbours, near)]
+        seeds = [*near, *map(graph.neighbours, near), *self._first_wrong_stretch()]
         self._removed = bisect(self._inquiry, self._cutter, self._probe, seeds, suspects)
         return True
+
+    def _first_wrong_stretch(self) -> list[list[Node]]:
+        """Outputs along the way, such as each layer's cache, show between which two the error starts."""
+        graph, wrong = self._cutter.graph, self._probe.wrong
+        before = set(graph.ancestors(name for name in self._probe.judgements if name not in wrong))
+        first = min((graph.ancestors([name]) for name in wrong), key=len, default=[])
+        stretches = [node for node in first if node not in before], first
+        return [nodes for nodes in stretches if 0 < len(nodes) <= len(graph.nodes) // 2]

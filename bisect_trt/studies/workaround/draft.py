@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -42,7 +42,8 @@ class Stage:
 class Draft:
     """`original` is the user's own model. `held` has the flags of a precision plan, while a fault beneath it is sought.
 
-    `version` grows with each change, and so says whether there is anything new to look at.
+    `version` grows with each change, and so says whether there is anything new to look at. `only_refusals` says that
+    no node was left out for wrong results.
     """
 
     def __init__(self, bench: Bench, recording: Recording, cases: Dataset, runs: bool) -> None:
@@ -52,6 +53,7 @@ class Draft:
         self.until = "run" if runs else "build"
         self.held: Variant | None = None
         self.version = 0
+        self.only_refusals = True
         self._left_out: set[str] = set()
         self._route: PrecisionRoute | None = None
         self._evaluation: Evaluation | None = None
@@ -81,11 +83,12 @@ class Draft:
         self.held = variant
         self.version += 1
 
-    def leave_out(self, faults: Iterable[Fault]) -> None:
+    def leave_out(self, faults: Sequence[Fault]) -> None:
         """For faults that nothing repairs. Their nodes are known by their results, whose names rewrites keep."""
         names = {name for fault in faults for node in fault.anchors(self.variant.graph) for name in node.outputs}
         self.version += not names <= self._left_out
         self._left_out |= names
+        self.only_refusals &= all(fault.failure.gave_no_output for fault in faults)
 
     def left_out(self, variant: Variant | None = None) -> list[Node]:
         nodes = (variant or self.variant).graph.nodes if self._left_out else ()

@@ -50,6 +50,7 @@ class HandBack:
         self._looked_at: list[Case] = []
         self._steps_seen: set[Step] = set()
         self._proof: tuple[Probe, list[str]] | None = None
+        self._latency: float | None = None
         # The original is timed now, while its engine is still there.
         ran, original = untouched is not None and untouched.result.status == "ran", draft.original
         self._original_latency = original.bench.evaluate(original.variant, [draft.sample]).latency() if ran else None
@@ -60,6 +61,8 @@ class HandBack:
         draft.stage.bench.progress("Checking the workaround on every sample")
         if (notes := self._notes()) is None:
             return
+        # It is timed first, since a sample of other shapes may need an engine that takes this one's place.
+        self._latency = draft.evaluate(draft.variant).latency()
         ends = [corner for corner in draft.corners if corner.profile == draft.sample.profile]
         cases = _Chain([draft.sample, *ends[::-1]], draft.cases if len(draft.cases) > 1 else ())
         probe, case = self._repairer.checks.on_backend(draft.variant, cases, tries, until=draft.until)
@@ -76,7 +79,7 @@ class HandBack:
     def workaround(self, faults: Sequence[Fault], directory: Path) -> Workaround:
         lost = any(fault.blame != "backend" for fault in faults)
         if self._draft.left_out():
-            found = self._split(faults, directory)
+            found = self._split(directory)
         else:
             found = self._planned(lost, directory) if lost or self._proof else None
             if self._proof and not (found and (found.model or lost)):
@@ -114,10 +117,10 @@ class HandBack:
         self._steps_seen.update([step] if step else [])
         return course.suspects[step] if step else None
 
-    def _split(self, faults: Sequence[Fault], directory: Path) -> Workaround | None:
+    def _split(self, directory: Path) -> Workaround | None:
         draft, bench = self._draft, self._draft.stage.bench
         # Where ONNX Runtime itself computes a node wrongly, moving it there cures nothing.
-        if not bench.runtime.has_builder and not all(fault.failure.gave_no_output for fault in faults):
+        if not bench.runtime.has_builder and not draft.only_refusals:
             return None
         found = split_workaround(bench, draft.variant, draft.left_out(), draft.cases, directory, self._build_only)
         if found and found.parts and self._course:
@@ -152,7 +155,7 @@ class HandBack:
         found.flags = list(map(shlex.quote, (trtexec_flags if runtime.is_tensorrt else our_flags)(left)))
         if config.disabled_optimizers:
             found.flags.append(f"disabled_optimizers={list(config.disabled_optimizers)}")
-        found.latency_ms = _milliseconds(draft.evaluate(draft.variant).latency() if ran else None)
+        found.latency_ms = _milliseconds(self._latency)
         found.original_latency_ms = _milliseconds(self._original_latency)
         if self._course is not None:
             self._course.vouch_for(found)
