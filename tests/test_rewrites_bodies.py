@@ -8,6 +8,7 @@ from rewriting import operators, results, seeds, spoiled
 from bisect_trt.remedies.replacements.loop_slices import mask_loop_slices
 from bisect_trt.remedies.replacements.loops import trim_loop, unroll_loop
 from bisect_trt.remedies.replacements.sequences import sequences_as_tensors
+from bisect_trt.remedies.spellings.empty_guard import drop_empty_guard
 
 pytest_plugins = ["rewriting"]
 
@@ -164,3 +165,33 @@ def test_a_fixed_number_of_trips_is_unrolled(equal, rewritten, random):
     model = parse(RUNNING % (code, random.pick("Identity(c)", "Identity(yes)")), **weights)
     assert "Loop" not in operators(equal(unroll_loop, model, feeds))
     assert rewritten(unroll_loop, parse(RUNNING % (code, "Less(i, one)"), **weights), feeds) is None
+
+
+def guarded(count, otherwise):
+    return parse(
+        f"""g (float[N, 4] x) => (float[?] y) {{
+            {count}  none = Equal(count, zero)
+            y = If(none) <then_branch = t () => (float[0] a) {{ a = Constant<value = float[0] {{}}>() }},
+                          else_branch = e () => (float[?] b) {{ {otherwise} }}> }}""",
+        zero=np.int64(0),
+        one=np.int64(1),
+    )
+
+
+@seeds(3)
+@pytest.mark.parametrize("count", ["count = Size(x)", "s = Shape(x)  count = ReduceProd<keepdims = 0>(s)"])
+def test_a_needless_check_for_an_empty_tensor_goes(equal, random, count):
+    model = guarded(count, "top = ReduceMax<keepdims = 0>(x)  c = Gather<axis = 1>(x, one)  b = Add(c, top)")
+    samples = [{"x": random.floats(rows, 4)} for rows in (*random.sizes(2), 0)]
+    assert "If" not in operators(equal(drop_empty_guard, model, *samples, builds=False))
+
+
+@pytest.mark.parametrize(
+    ("count", "otherwise"),
+    [
+        ("count = Size(x)", "b = ReduceSumSquare<axes = [0], keepdims = 0>(x)"),
+        ("s = Size(x)  count = Sub(s, one)", "b = Gather<axis = 1>(x, one)"),
+    ],
+)
+def test_a_check_that_matters_stays(rewritten, random, count, otherwise):
+    assert rewritten(drop_empty_guard, guarded(count, otherwise), {"x": random.floats(3, 4)}) is None

@@ -2,6 +2,7 @@
 
 from .convert_opset import newer_opset
 from .declare_shapes import declare_shapes
+from .empty_guard import drop_empty_guard
 from .fold_constants import fold_constants, fold_into_bodies
 from .freeze_inputs import freeze_inputs
 from .inline_functions import inline_functions
@@ -17,6 +18,7 @@ REWRITES = (
     declare_shapes,
     take_constant_branch,
     force_branch,
+    drop_empty_guard,
     widen_types,
     spell_loop_condition,
     fold_into_bodies,

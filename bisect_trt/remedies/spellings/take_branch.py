@@ -22,12 +22,14 @@ _ELEMENTWISE = (ACTIVATIONS - {"PRelu"}) | {"Abs", "Add", "Cast", "Div", "Exp", 
 @rewrite("Replaced {} with the branch that it always takes.")
 def take_constant_branch(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     conditions = {node: tensors.constant(node.slots[0]) for node in nodes if node.op_type == "If"}
-    return _take(graph, {node: value.item() for node, value in conditions.items() if value is not None})
+    return take_branches(graph, {node: value.item() for node, value in conditions.items() if value is not None})
 
 
 @rewrite("Replaced {} with the branch that does not squeeze, since nothing that follows depends on that axis.")
 def force_branch(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
-    result = _take(graph, {n: then for n, then in _unsqueezed(nodes).items() if _shape_reaches(n, tensors) == set()})
+    result = take_branches(
+        graph, {n: then for n, then in _unsqueezed(nodes).items() if _shape_reaches(n, tensors) == set()}
+    )
     return result and _with_inferred_outputs(result)
 
 
@@ -42,7 +44,9 @@ def _kept_axes(before: Graph, after: Graph) -> str:
 @rewrite(_kept_axes, suits=is_breakdown, costly=True)
 def keep_squeezed_axis(graph: Graph, nodes: list[Node], tensors: Tensors) -> Graph | None:
     """The values are the original's at every shape, but the rank of an output is not."""
-    result = _take(graph, {node: then for node, then in _unsqueezed(nodes).items() if _shape_reaches(node, tensors)})
+    result = take_branches(
+        graph, {node: then for node, then in _unsqueezed(nodes).items() if _shape_reaches(node, tensors)}
+    )
     return result and _with_inferred_outputs(result)
 
 
@@ -96,7 +100,7 @@ def _shape_reaches(node: Node, tensors: Tensors) -> set[str] | None:
     return reached
 
 
-def _take(graph: Graph, choices: dict[Node, bool]) -> Graph | None:
+def take_branches(graph: Graph, choices: dict[Node, bool]) -> Graph | None:
     branches = {node: _branch(graph, node, "then_branch" if then else "else_branch") for node, then in choices.items()}
     weights = {name: array for branch in branches.values() for name, array in branch.weights.items()}
     return replaced(graph, {node: branch.nodes for node, branch in branches.items()}, weights)
