@@ -157,7 +157,7 @@ def test_quantized_model_with_a_profile_agrees(tmp_path):
     )
     shapes = {"min_shapes": "x:1x32x8x8", "max_shapes": "x:4x32x8x8"}
     report = run(model, {"x": normal(2, 32, 8, 8)}, tmp_path, int8=True, **shapes)
-    assert (report.verdict, report.probes) == ("agree", 2), report.summary
+    assert (report.verdict, report.probes) == ("agree", 3), report.summary
 
 
 def test_engine(tmp_path):

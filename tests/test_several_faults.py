@@ -8,6 +8,7 @@ from rewriting import results
 
 from bisect_trt import load_report
 from bisect_trt.probe.prober import Prober
+from bisect_trt.studies.locate import apart, scan
 
 READS_EACH_SIZE = parse(
     """g (float[B, T, 8] x) => (float[B, T, 2, 4] y) {
@@ -107,3 +108,17 @@ def test_the_scan_checks_nodes_apart_when_marked_builds_fail_and_counts_folded_o
     assert {row.accumulated for row in report.rows} == {None}
     report = run(model, None, [marking, {"effect": "shift", "ops": ["Softsign"]}])
     assert [finding.cause.name for finding in report.findings] == ["b"]
+
+
+def test_the_scan_leaves_the_ends_of_a_normalisation_unmarked_where_they_break_the_build(run, monkeypatch):
+    """As in TensorRT 8.6 with fp16 allowed."""
+    for module in (scan, apart):
+        monkeypatch.setattr(module, "is_fragile", lambda node, bench: node.op_type == "LayerNormalization")
+    model = parse(
+        """g (float[4, 8] x) => (float[4, 8] y) {
+            a = Neg(x)  b = Add(a, x)  c = Cos(a)  d = Mul(c, c)  n = LayerNormalization(d, gain)  y = Add(n, b) }""",
+        gain=normal(8),
+    )
+    report = run(model, None, [{"effect": "build_error", "nodes": ["d", "n"], "marked": "n", "message": "no"}])
+    assert (report.verdict, report.caveats, {row.status for row in report.rows}) == ("agree", [], {"ok"})
+    assert {row.name for row in report.rows if row.accumulated is not None} == {"a", "b", "c", "y"}

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from ...config.build import BuildConfig
 from ...model.case import Case
 from ...model.flatten import Names
 from ...model.graph import Graph, Node
+from ...model.operators import DATA_SHAPED
 from ...model.rename import renamed
 from ...probe.bench import Bench
 from ...probe.outcome import Probe
@@ -31,7 +33,10 @@ def run_apart(bench: Bench, cuts: Mapping[Node, Case]) -> Iterator[tuple[Node, P
 
     A node that the backend refuses takes those of the same form along, since they would only be refused in turn.
     """
-    pending = list(_batches(cuts, bench.budget // 8))[::-1]
+    companies: dict[str, dict[Node, Case]] = defaultdict(dict)
+    for node, cut in cuts.items():
+        companies[_company(node, bench)][node] = cut
+    pending = [batch for company in companies.values() for batch in _batches(company, bench.budget // 8)][::-1]
     named = halved = 0
     while pending and named <= _MOST_NAMED_FAILURES and halved <= _MOST_HALVINGS:
         batch = pending.pop()
@@ -55,7 +60,20 @@ def run_apart(bench: Bench, cuts: Mapping[Node, Case]) -> Iterator[tuple[Node, P
             pending += filter(None, [[node for node in batch if node.signature != culprit.signature]])
         else:
             halved += 1
+            batch = sorted(batch, key=lambda node: node.op_type)  # So that few halves get the operator at fault.
             pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
+
+
+def is_fragile(node: Node, bench: Bench) -> bool:
+    """With fp16 allowed, TensorRT 8.6 cannot build a normalisation in a large graph once its ends are outputs."""
+    return node.op_type.endswith("Normalization") and bench.config.fp16 and bench.runtime.picks_types(bench.config)
+
+
+def _company(node: Node, bench: Bench) -> str:
+    """Nodes that are known to break a build of unrelated ones get a build of their own."""
+    if is_fragile(node, bench):
+        return "normalisations"
+    return node.op_type if node.op_type in DATA_SHAPED and bench.runtime.has_builder else ""
 
 
 def _batches(cuts: Mapping[Node, Case], budget: int) -> Iterator[list[Node]]:

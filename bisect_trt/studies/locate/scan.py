@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from ...probe.request import Request
 from ...reference.kernels import CannotRun
 from ...reference.store import Store
 from ...reference.walk import given
-from .apart import quickest, run_apart
+from .apart import is_fragile, quickest, run_apart
 from .range_blame import range_problem
 from .table import set_outline
 
@@ -37,6 +38,18 @@ _VECTORISED = re.compile("(?<!Row )major|vector|wide", re.IGNORECASE)
 _MOST_SLICE_NODES = 2000
 _MOST_DETAILED_ROWS = 3000
 _LARGEST_MARKED_CONSTANT = 2**20
+
+
+class _Way(NamedTuple):
+    """What is marked beside the floats that depend on the inputs' values, and whether `fragile` nodes' ends are."""
+
+    constants: bool = False
+    integers: bool = False
+    fragile: bool = True
+
+
+# Each marks less than the one before, since marks are what breaks a build.
+_WAYS = (_Way(constants=True, integers=True), _Way(integers=True), _Way(), _Way(fragile=False))
 
 
 @dataclass(eq=False)
@@ -79,7 +92,7 @@ class Scan:
         self._outputs = set(self._graph.output_names)
         self._rows = rows
         self._tainted: set[str] = set()
-        self._ways = [(True, True), (False, True), (False, False)][not constants :]
+        self._ways = _WAYS[not constants :]
         self._dynamic = bench.shares_engines and bool(cutter.recording.case.profile)
 
     @property
@@ -88,18 +101,17 @@ class Scan:
 
     def run(self, pointless: Callable[[], bool] = lambda: False) -> None:
         for nodes in self._slices():
-            # Each of these marks less than the one before, since marks are what breaks a build.
-            ways = [self._marks(nodes, constants, others) for constants, others in self._ways]
-            for marked in dict.fromkeys(ways):
+            ways = {self._marks(nodes, way): way for way in self._ways}
+            for marked, way in ways.items():
                 if pointless():
                     self.complete = False
                     return
                 if self._scan(nodes, marked):
                     break
-                self._ways = self._ways[1:] or self._ways
+                self._ways = _WAYS[_WAYS.index(way) + 1 :] or (way,)
             else:
                 marked = ()
-            wanted = set(self._marks(nodes, False, True)) - set(marked)
+            wanted = set(self._marks(nodes, _Way(integers=True))) - set(marked)
             self._scan_apart([node for node in nodes if not wanted.isdisjoint(node.outputs)])
         for node, row in self._rows.items():
             if (
@@ -144,8 +156,9 @@ class Scan:
         if nodes:
             yield nodes
 
-    def _marks(self, nodes: list[Node], constants: bool, others: bool) -> tuple[str, ...]:
-        """The floats that depend on the inputs' values and, on request, the `others` that do, and the `constants`."""
+    def _marks(self, nodes: list[Node], way: _Way) -> tuple[str, ...]:
+        fragile = [] if way.fragile else [node for node in nodes if is_fragile(node, self._bench)]
+        spared = {name for node in fragile for name in (*node.inputs, *node.outputs)}
 
         def wanted(node: Node, name: str) -> bool:
             dtype, shape = self._recording.outline(name)
@@ -154,11 +167,11 @@ class Scan:
             if name in self._outputs:
                 return True
             # A Q/DQ pair is fused into the operator after it, and shape arithmetic is done by the builder.
-            if name not in self._graph.consumers or operators.is_quantizing(node) or 0 in shape:
+            if name not in self._graph.consumers or operators.is_quantizing(node) or 0 in shape or name in spared:
                 return False
             if name in self._recording.static:
-                return constants and dtype.kind not in "iu" and math.prod(shape) <= _LARGEST_MARKED_CONSTANT
-            return others or dtype.kind not in "iub"
+                return way.constants and dtype.kind not in "iu" and math.prod(shape) <= _LARGEST_MARKED_CONSTANT
+            return way.integers or dtype.kind not in "iub"
 
         return tuple(name for node in nodes for name in node.outputs if wanted(node, name))
 
