@@ -27,10 +27,16 @@ from ..studies.locate.reducer import Reducer
 def verify(bench: Bench, fault: Fault, archive: Path, plugins: Mapping[str, str]) -> tuple[ScriptResult, Fault]:
     """Run the zip's own repro.py. If that shows the fault only at times, the fault comes back with its rate."""
     result = bench.subject.run_script(archive, fault.probe.case.graph, plugins)
-    if result.reproduced and fault.rate is None and not result.steady:
-        reducer = Reducer(bench, fault.probe)
-        fault = fault.but(rate=reducer.failure_rate(RATE_BUILDS) or 1 / result.builds, tries=max(reducer.tries, 4))
-    return result, fault
+    gone = not result.reproduced and result.builds > 1
+    if fault.rate is not None or not (gone or (result.reproduced and not result.steady)):
+        return result, fault
+    reducer = Reducer(bench, fault.probe)
+    rate = reducer.failure_rate(RATE_BUILDS)
+    if gone and rate in (0, 1):
+        return result, fault  # No luck is in it, so the files differ from the case.
+    for _ in range(reducer.tries // result.builds if gone else 0):
+        result = result if result.reproduced else bench.subject.run_script(archive, fault.probe.case.graph, plugins)
+    return result, fault.but(rate=rate or 1 / result.builds, tries=max(reducer.tries, 4))
 
 
 def retry(bench: Bench, other: Prober, python: str, fault: Fault, source: Case, folder: Path) -> dict[str, str]:

@@ -55,6 +55,15 @@ class FindingWriter:
         self._busy = False
         return Findings(findings)
 
+    def tries(self, fault: Fault) -> int:
+        """The builds that a pass needs, which are more if the check of its zip showed that it comes and goes."""
+        evidence = self._checked.get(self._key(fault))
+        return (evidence.fault if evidence else fault).tries
+
+    def _key(self, fault: Fault) -> bytes:
+        case = fault.probe.case
+        return Request.of(case, fault.config or self._bench.config).digest(case.feeds) + repr(fault.cause).encode()
+
     @cached_property
     def _others(self) -> dict[str, Prober]:
         """The backends of --retry-with, by the interpreter's path."""
@@ -72,9 +81,7 @@ class FindingWriter:
     def _write(self, number: int, fault: Fault) -> Finding:
         session, options, folder = self._session, self._session.options, self._folder(number)
         bench = self._bench.with_config(fault.config or self._bench.config)
-        subject, case = bench.subject, fault.probe.case
-        key = Request.of(case, bench.config).digest(case.feeds) + repr(fault.cause).encode()
-        evidence = self._checked.setdefault(key, Evidence(fault))
+        subject, evidence = bench.subject, self._checked.setdefault(self._key(fault), Evidence(fault))
         evidence.fault = fault.but(rate=fault.rate or evidence.fault.rate, tries=max(fault.tries, evidence.fault.tries))
         # Nothing is written before this, so that no file ever holds a real name.
         if options.anonymize and evidence.anonymous is None:
@@ -94,6 +101,9 @@ class FindingWriter:
             bench.progress(f"Verifying finding {number} with its repro.py")
             self._check(bench, bundle, evidence, archive)
         notes = evidence.notes
+        if fault.rate is None and evidence.fault.rate is not None:
+            # It was taken for steady, so whatever seemed to hide or to cure it may have been luck.
+            fault = evidence.fault = evidence.fault.but(optimizers=[], hidden=False)
         evidence.notes = [*notes, *mechanism_notes(fault)]
         finding = bundle.finish(session.report.environment)
         evidence.notes = notes

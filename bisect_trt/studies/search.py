@@ -7,7 +7,7 @@ new inputs and faults of its own, so that is done only when nothing repairs it.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from ..probe.fault import Fault, merged
 from .events import Event, Notice
 from .locate.attribution import in_users_nodes, unexplained_by, with_breakdown
 from .locate.investigation import Investigation
+from .locate.reducer import Reducer
 from .mechanism import with_mechanism
 from .steps.follow import Course
 from .workaround.draft import Draft
@@ -54,9 +55,10 @@ class Search:
         self._tries = 1
         self._reported: set[Fault] = set()
 
-    def run(self, directory: Path) -> Iterator[Event | Faults]:
+    def run(self, directory: Path, tries_of: Callable[[Fault], int]) -> Iterator[Event | Faults]:
+        """`tries_of` tells what the check of a reported fault's zip has shown."""
         draft = self.draft
-        yield from self._report()
+        yield from self._report(tries_of)
         if not self.faults:
             return
         hand_back = None
@@ -71,7 +73,7 @@ class Search:
             if draft.version == version or any(fault.cause is None for fault in self._left_unrepaired()):
                 break
             yield from self._investigate()
-            yield from self._report()
+            yield from self._report(tries_of)
         else:
             self.repairer.tried.append(f"The search gave up after {_MOST_ROUNDS} rounds of repairs.")
         if hand_back:
@@ -104,25 +106,46 @@ class Search:
             what, reason = fault.cause or "the model", fault.failure.message.partition("\n")[0]
             self.repairer.tried.append(f"After that, {what} fails ({fault.kind}). {reason}".strip())
 
-    def _report(self) -> Iterator[Faults]:
+    def _report(self, tries_of: Callable[[Fault], int]) -> Iterator[Faults]:
         """Shrink each new fault, and tell of it at once."""
         latest, first = self.latest, self._first
-        for at, fault in enumerate(latest.faults):
-            self._tries = max(self._tries, fault.tries)
-            fault = latest.faults[at] = with_mechanism(fault.but(config=fault.config or latest.bench.config), latest)
-            own = fault if latest is first else in_users_nodes(fault, latest, first, self.faults)
-            if own is None or self._is_harmless(own):
-                continue
-            if own.cause is not None and not any(own.repeats(known) for known in self.faults):
-                latest.bench.progress(f"Shrinking the repro of {own.cause!r}")
-                own = first.shrunk(own)
-                fault = latest.faults[at] = fault.but(builds_in_other_type=own.builds_in_other_type)
-            self.faults = merged(unexplained_by(own, self.faults), own)
-            self._reported.add(fault)
-            yield Faults(self.faults)
+        for at in range(len(latest.faults)):
+            known = self.faults
+            while (own := self._as_finding(at)) is not None:
+                self.faults = merged(unexplained_by(own, known), own)
+                self._reported.add(latest.faults[at])
+                yield Faults(self.faults)
+                if not self._reduce_again(at, tries_of(own)):
+                    break
+                self.faults = known
         if latest is not first and (explained := with_breakdown(self.faults, first, latest)) is not None:
             self.faults = explained
             yield Faults(self.faults)
+
+    def _as_finding(self, at: int) -> Fault | None:
+        latest, first, fault = self.latest, self._first, self.latest.faults[at]
+        self._tries = max(self._tries, fault.tries)
+        fault = latest.faults[at] = with_mechanism(fault.but(config=fault.config or latest.bench.config), latest)
+        own = fault if latest is first else in_users_nodes(fault, latest, first, self.faults)
+        if own is None or self._is_harmless(own):
+            return None
+        if own.cause is not None and not any(own.repeats(known) for known in self.faults):
+            latest.bench.progress(f"Shrinking the repro of {own.cause!r}")
+            own = first.shrunk(own)
+            latest.faults[at] = fault.but(builds_in_other_type=own.builds_in_other_type)
+        return own
+
+    def _reduce_again(self, at: int, tries: int) -> bool:
+        """A group that turns out to come and go may hold nodes without which it passed only by luck."""
+        latest, fault = self.latest, self.latest.faults[at]
+        if tries == 1 or fault.tries > 1 or len(fault.members) == 1 or fault.blame != "backend":
+            return False
+        reducer = Reducer(latest.bench.with_config(fault.config or latest.bench.config), fault.probe)
+        reducer.tries = tries
+        cutter = reducer.bench.cutter(reducer.bench.record(fault.probe.case))
+        again = latest.locator.finish(reducer, cutter)[0][:1]
+        latest.faults[at : at + len(again)] = [new.but(config=fault.config, message=fault.message) for new in again]
+        return bool(again)
 
     def _is_harmless(self, fault: Fault) -> bool:
         """Cutting a model makes outputs of inner tensors, such as a mask that overflows harmlessly."""
