@@ -29,6 +29,7 @@ def test_a_build_that_fails_is_not_repeated_for_the_search(run):
     )
     report = run(summing_model(), feeds, faults, carry=["g=h"], steps=3)
     assert (report.findings[0].cause.name, report.steps) == ("y", None)
+    assert not any("more faults" in notice for notice in report.notices)
     assert report.whole_model_builds == run(summing_model(), feeds, faults).whole_model_builds
 
 

@@ -114,7 +114,7 @@ class _Bisection:
         options, samples, directory = self._options, self._samples, self._session.report.directory
         first, course = samples.decisive()[1], self._course
         search = self._search = Search(first, self._cases, options.build_only, options.workaround, course)
-        for event in search.run(directory):
+        for event in search.run(directory, self._writer.tries):
             yield from self._findings(event.faults) if isinstance(event, Faults) else [event]
         if samples.count("agree") == len(samples.results) and (route := search.draft.route()):
             # A loop has been held to the budget on all its steps, with near ties excused.
@@ -133,7 +133,8 @@ class _Bisection:
             yield from route.record(self._session.report.directory)
         yield from self._notices(index, first)
         yield from self._findings(search.faults)
-        if doubt := first.doubt or search.latest.doubt or self._outside.doubt:
+        unrun = self._course.summary if self._course and self._course.unbuilt and not search.faults else None
+        if doubt := first.doubt or search.latest.doubt or self._outside.doubt or unrun:
             yield Doubt(doubt)
         elif not search.faults:
             yield conclusion(first, self._cases, self._options.build_only, self._untried)

@@ -30,5 +30,6 @@ def follow_untouched(options: Options, bench: Bench, loop: Loop) -> Generator[Ev
         yield Notice("The model was built for every step of the loop, but not run.")
         return None
     course = follow(bench, loop, Variant(loop.graph, bench.config))
-    yield from course.events()
+    # The search tells why a model does not build.
+    yield from () if course.unbuilt else course.events()
     return course

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from ...compare.accuracy import Outputs
+from ...core.count import report_count
 from ...core.errors import InputError
 from ...core.text import printable, quoted, shape_text
 from ...data import Sample
@@ -93,7 +94,7 @@ class Loop:
             name = self._cases.names[index]
             where = "" if len(self._cases) == 1 else f" of {name}" if language else f" ({name})"
             step = Step(number, index, f"step {number}{where}", step)
-            bench.progress(f"Running the reference, step {len(self.steps) + 1:,} of {self.texts * self.count:,}")
+            report_count(bench.progress, "Running the loop on the reference", len(self.steps), self.texts * self.count)
             if step.previous is not None:
                 earlier = self.expected(step.previous)
                 feeds = feeds | language.advance(feeds, earlier) if language else self._cases[index].feeds
