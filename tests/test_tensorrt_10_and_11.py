@@ -18,8 +18,10 @@ from graphs import chain, normal, parse
 from bisect_trt.backends.child.refusal import Failed
 from bisect_trt.backends.child.trt_log import make_logger
 from bisect_trt.backends.child.trt_runner import inspected_layers, load_polygraphy, read_engine
+from bisect_trt.backends.machine_faults import spoils_process
 from bisect_trt.backends.onnxruntime import OrtCpu, OrtTensorRT
 from bisect_trt.backends.pool import Pool
+from bisect_trt.backends.result import Result
 from bisect_trt.backends.tensorrt import TensorRTRTX
 from bisect_trt.config.build import BuildConfig
 from bisect_trt.core.clock import Clock
@@ -179,6 +181,12 @@ def test_a_sticky_error_in_a_build_ends_the_worker(planted, tmp_path, log, resta
     with prober_for(OrtCpu, tmp_path, planted(refusal(SAID.no_implementation, log=log))) as prober:
         assert [prober.run(request).status for _ in range(2)] == ["build_error"] * 2
     assert len(list(tmp_path.glob("worker-*.log"))) == 1 + restarts
+
+
+@pytest.mark.parametrize(("stage", "spoils"), [("parse", False), ("build", True)])
+def test_a_library_that_the_parser_misses_costs_no_restart(stage, spoils):
+    message = "libnvinfer_vc_plugin.so.8: cannot open shared object file"
+    assert spoils_process(Result(status="environment", stage=stage, message=message)) == spoils
 
 
 def test_only_what_reaches_the_builder_is_a_whole_build(rtx, tmp_path):

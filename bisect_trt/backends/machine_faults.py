@@ -44,4 +44,6 @@ def machine_fault(result: Result) -> str | None:
 
 def spoils_process(result: Result) -> bool:
     """Whether later jobs in the same process would fail for this one's sake."""
-    return result.status in ("run_error", "environment") or bool(_STICKY.search(f"{result.message}\n{result.log}"))
+    lacks_library = result.stage == "parse" and "cannot open shared object" in result.message
+    failed = result.status == "run_error" or (result.status == "environment" and not lacks_library)
+    return failed or bool(_STICKY.search(f"{result.message}\n{result.log}"))
