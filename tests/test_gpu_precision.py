@@ -2,8 +2,9 @@
 
 import pytest
 from test_gpu import PYTHON, needs_tensorrt  # noqa: F401
-from test_precision import ACTIVATIONS, kept, quantized, sentences, transformer
+from test_precision import kept, sentences, transformer
 from test_precision_int8 import images, network
+from test_precision_quantized import ACTIVATIONS, quantized
 
 from bisect_trt import Options, precision
 

@@ -104,6 +104,7 @@ def test_a_float_model_is_quantised_in_the_form_that_tensorrt_takes(study, opset
     layers = {"c1": 8, "c2": 8, "wide": 32, "narrow": 16, "y": 10}
     wanted = {f"{name}/quantize{slot}": size if slot else 1 for name, size in layers.items() for slot in (0, 1)}
     assert sizes == wanted | {"sum/quantize1": 1}
+    assert [list(node.attribute("kernel_shape")) for node in graph.nodes if node.op_type == "Conv"] == [[3, 3]] * 2
     assert max(error(model, report, feeds) for feeds in images(4, 20)) < 0.15
 
 

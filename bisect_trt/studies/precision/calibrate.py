@@ -140,7 +140,10 @@ class CalibratedLayers(Dequantizer):
         by_reader = defaultdict(list)
         for operand in (operand for name, operands in self._layers.items() if name in layers for operand in operands):
             by_reader[operand.reader].append(operand)
-        replacements = {reader: _with_pairs(reader, operands, constants) for reader, operands in by_reader.items()}
+        replacements = {
+            reader: _with_pairs(reader, operands, constants, self.truth.weights)
+            for reader, operands in by_reader.items()
+        }
         return replaced(self.truth, replacements, constants) or self.truth
 
 
@@ -206,7 +209,9 @@ def _residual(graph: Graph, node: Node, constant: Collection[str]) -> tuple[Node
     return None
 
 
-def _with_pairs(reader: Node, operands: Sequence[_Operand], constants: Collection[str]) -> list[Node]:
+def _with_pairs(
+    reader: Node, operands: Sequence[_Operand], constants: Collection[str], weights: Mapping[str, np.ndarray]
+) -> list[Node]:
     protos, copy = [], reader.edited(lambda proto: None).proto
     for operand in operands:
         name = operand.name
@@ -215,6 +220,9 @@ def _with_pairs(reader: Node, operands: Sequence[_Operand], constants: Collectio
             inputs, source = [source, f"{name}/scale", f"{name}/zero"], f"{name}/{result}"
             protos.append(helper.make_node(op_type, inputs, [source], name + label, axis=operand.axis))
         copy.input[operand.slot] = source
+    # TensorRT 8.6 cannot take the window from weights that a DequantizeLinear gives.
+    if reader.op_type.startswith("Conv") and reader.attribute("kernel_shape") is None and reader.slots[1] in weights:
+        copy.attribute.append(helper.make_attribute("kernel_shape", weights[reader.slots[1]].shape[2:]))
     return [Node(proto, reader.position, reader.path) for proto in (*protos, copy)]
 
 
