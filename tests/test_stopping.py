@@ -72,6 +72,15 @@ def test_the_time_limit_keeps_the_best_repro_and_leaves_nothing_behind(
     assert (set(psutil.Process().children()) - others, list(scratch.iterdir())) == (set(), [])
 
 
+@pytest.mark.parametrize("optimised", [True, False])
+def test_at_the_time_limit_the_model_comes_back_unoptimised_if_that_is_right(run, tmp_path, monkeypatch, optimised):
+    monkeypatch.setattr(InterruptibleClock, "elapsed", property(lambda _: 900 * (tmp_path / "python-0.count").exists()))
+    fused = {"effect": "shift", "nodes": ["n20", "n21"], "fused": True, "stall_below": 10, "optimised": optimised}
+    report = run(chain(40), None, [fused], time_limit=1000, workaround=True)
+    assert (report.complete, report.verdict, report.workaround.verified) == (False, "fault", optimised)
+    assert report.workaround.flags == ["--opt-level=0"] * optimised
+
+
 def test_a_killed_run_takes_its_worker_with_it(planted, saved, tmp_path):
     process, children = slow_search(planted, saved, tmp_path)
     process.kill()

@@ -102,7 +102,7 @@ class Pool:
     def abandon(self) -> None:
         """End the jobs in flight, so that the workers' next answers are not stale ones."""
         for role, worker in list(self._workers.items()):
-            if worker.stage != "start":
+            if worker.busy:
                 worker.close()
                 del self._workers[role]
 

@@ -149,6 +149,9 @@ class _Bisection:
             if faults and self._options.workaround and self._session.report.workaround is None:
                 tried = self._search.repairer.tried if self._search else []
                 yield Workaround(False, tried=[*tried, "The search for a workaround was stopped early."])
+                search = self._search or Search(first, self._cases, self._options.build_only, True, self._course)
+                if not self._session.interrupted and (found := search.last_try(faults, self._session.report.directory)):
+                    yield found
 
     def _findings(self, faults: Sequence[Fault]) -> Events:
         index, first = self._samples.decisive()

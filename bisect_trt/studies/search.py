@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.results import Workaround
 from ..data.dataset import Dataset
 from ..probe.fault import Fault, merged
 from .events import Event, Notice
@@ -49,26 +50,25 @@ class Search:
         self.latest = self._first = first
         self.draft = Draft(first.bench, first.recording, cases, first.runs)
         self.repairer = Repairer(self.draft, thorough=workaround)
+        self._hand_back = HandBack(self.draft, self.repairer, first.whole, course, build_only)
         self._build_only = build_only
         self._workaround = workaround
-        self._course = course
         self._tries = 1
         self._reported: set[Fault] = set()
 
     def run(self, directory: Path, tries_of: Callable[[Fault], int]) -> Iterator[Event | Faults]:
         """`tries_of` tells what the check of a reported fault's zip has shown."""
-        draft = self.draft
+        draft, hand_back = self.draft, self._hand_back
         yield from self._report(tries_of)
         if not self.faults:
             return
-        hand_back = None
         if self._workaround:
-            hand_back = HandBack(draft, self.repairer, self._first.whole, self._course, self._build_only)
+            hand_back.time_original()
         for _ in range(_MOST_ROUNDS):
             version = draft.version
             if self.latest.faults:
                 self._treat(self.latest)
-            elif hand_back and not (draft.left_out() or draft.held):
+            elif self._workaround and not (draft.left_out() or draft.held):
                 hand_back.prove(self._tries)
             if draft.version == version or any(fault.cause is None for fault in self._left_unrepaired()):
                 break
@@ -76,7 +76,7 @@ class Search:
             yield from self._report(tries_of)
         else:
             self.repairer.tried.append(f"The search gave up after {_MOST_ROUNDS} rounds of repairs.")
-        if hand_back:
+        if self._workaround:
             yield hand_back.workaround(self.faults, directory)
 
     def so_far(self) -> list[Fault]:
@@ -87,6 +87,12 @@ class Search:
             own = all(node in self._first.recording.graph.index or node.path for node in fault.members)
             faults = merged(faults, fault) if own and fault not in self._reported else faults
         return faults
+
+    def last_try(self, faults: Sequence[Fault], directory: Path) -> Workaround | None:
+        """A workaround from one quick build, for a search that has run out of time. Lost range needs a whole plan."""
+        if any(fault.blame != "backend" for fault in faults):
+            return None
+        return self._hand_back.unoptimised(max(fault.tries for fault in faults), directory)
 
     def _investigate(self) -> Iterator[Event]:
         draft, earlier = self.draft, self.latest

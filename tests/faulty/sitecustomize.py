@@ -9,6 +9,7 @@ fused    the fault needs the other nodes' results to be no outputs
 marked   the fault needs this tensor to be an output
 unless   the fault is gone when this tensor is an output
 least_nodes, most_nodes  the fault needs a graph of this size
+optimised  the fault needs the graph optimiser to be on
 dynamic  the fault needs a dynamic input
 inside   the fault needs its node to be in a body
 value    the fault needs this number in a weight
@@ -130,7 +131,9 @@ class FaultySession:
         model = onnx.load(path)
         self.faults, self.runs, self.inputs = [], 0, set()
         strict = FAULTS and FAULTS[0].get("strict")
-        found = [(fault, sites(model, fault)) for fault in FAULTS if "effect" in fault]
+        optimised = arguments[0].graph_optimization_level != onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        active = [fault for fault in FAULTS if "effect" in fault and (optimised or not fault.get("optimised"))]
+        found = [(fault, sites(model, fault)) for fault in active]
         for fault, places in found:
             if not places or ("rate" in fault and not chance(fault["rate"])):
                 continue

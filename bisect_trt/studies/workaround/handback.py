@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ...model.case import Case
 from ...model.save import lost_defaults, save_model
 from ...probe.fault import Fault
 from ...probe.outcome import Probe
+from ...probe.variant import Variant
 from ..steps.follow import Course, follow
 from ..steps.loop import Step
 from .checks import NotEqual, problem
@@ -51,9 +53,26 @@ class HandBack:
         self._steps_seen: set[Step] = set()
         self._proof: tuple[Probe, list[str]] | None = None
         self._latency: float | None = None
-        # The original is timed now, while its engine is still there.
-        ran, original = untouched is not None and untouched.result.status == "ran", draft.original
-        self._original_latency = original.bench.evaluate(original.variant, [draft.sample]).latency() if ran else None
+        self._original_latency: float | None = None
+
+    def time_original(self) -> None:
+        """Call this while the untouched model's engine is still there."""
+        original = self._draft.original
+        if self._untouched is not None and self._untouched.result.status == "ran":
+            self._original_latency = original.bench.evaluate(original.variant, [self._draft.sample]).latency()
+
+    def unoptimised(self, tries: int, directory: Path) -> Workaround | None:
+        """The model as it has been repaired so far, if it is right at the level that builds soonest and fuses least."""
+        draft, variant = self._draft, self._draft.variant
+        if draft.left_out() or draft.held:
+            return None
+        if variant.config.opt_level != 0:
+            change = "Lowered the optimisation level to 0, as time ran out. A longer search may keep the speed."
+            config = dataclasses.replace(variant.config, opt_level=0)
+            draft.advance(draft.stage.after(Variant(variant.graph, config, (*variant.changes, change))))
+        self.prove(tries)
+        found = self.workaround([], directory) if self._proof else None
+        return found if found and found.checked else None
 
     def prove(self, tries: int) -> None:
         """Check the repaired model as the user's own was checked. Where it fails, the draft turns to that sample."""
