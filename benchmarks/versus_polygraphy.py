@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from measure import measure
+from real_exports import is_verified
 
 ROOT = Path(__file__).resolve().parents[1]
 # Polygraphy's default of 1e-5 fails healthy layers. This is well above their error and well below the fault's.
@@ -39,8 +40,8 @@ def describe(cost, repro=None, **others):
 def ours(given, folder, name="first"):
     command = [sys.executable, "-m", "bisect_trt", given.model, "--input", given.inputs, "--no-tf32", "-o", name]
     command += ["--python", given.python, "--timing-cache", "timing.cache"]
-    cost = measure(command, folder / "bisect-trt" / f"{name}.log", **within(folder / "bisect-trt"))
     output = folder / "bisect-trt" / name
+    cost = measure(command, output.with_suffix(".log"), lambda: is_verified(output), **within(output.parent))
     report = json.loads((output / "report.json").read_text())
     cause = report["findings"][0]["cause"] if report["findings"] else None
     shown = [at for at, line in cost.lines if cause and f"not yet confirmed: '{cause['name']}'" in line]
@@ -48,6 +49,7 @@ def ours(given, folder, name="first"):
         cost,
         output / "finding-1" / "repro.onnx",
         shown_seconds=min(shown, default=None),
+        zip_seconds=cost.reached,
         verified=[finding["verified"] for finding in report["findings"]],
         **{key: report[key] for key in ("probes", "whole_model_builds", "backend", "reference", "summary")},
         timeline=[f"{at} s: {line[:120]}" for at, line in cost.lines if line[:1] == "[" or line[:1].isdigit()],
@@ -87,8 +89,9 @@ def theirs(given, folder):
 SIDES = {"first": ours, "second": lambda *both: ours(*both, "second"), "floor": floor, "polygraphy": theirs}
 RATIOS = {
     "Times faster, to the node on the screen": (("polygraphy", "seconds"), ("first", "shown_seconds")),
-    "Times faster, to the verified bundle": (("polygraphy", "seconds"), ("first", "seconds")),
-    "The bundle's time over the floor": (("first", "seconds"), ("floor", "seconds")),
+    "Times faster, to the verified zip": (("polygraphy", "seconds"), ("first", "zip_seconds")),
+    "Times faster, to the end": (("polygraphy", "seconds"), ("first", "seconds")),
+    "The whole run's time over the floor": (("first", "seconds"), ("floor", "seconds")),
     "The second run's time over the first's": (("second", "seconds"), ("first", "seconds")),
     "Peak memory over Polygraphy's": (("first", "peak_mib"), ("polygraphy", "peak_mib")),
 }
