@@ -71,6 +71,13 @@ def test_a_kept_engine_serves_any_number_of_runs_and_an_equal_cut(tmp_path):
         assert prober.builds == 2
 
 
+def test_a_few_nodes_with_large_weights_are_built_once(tmp_path):
+    model = parse("g (float[1, 2048] x) => (float[1, 2048] y) { y = MatMul(x, w) }", w=normal(2048, 2048))
+    request = Request(Graph.of_model(model), BuildConfig(), [{"x": normal(1, 2048)}], cached=True)
+    with contextlib.closing(Prober(Pool(OrtCpu, BuildConfig(), tmp_path, Clock()))) as prober:
+        assert ([prober.run(request).status for _ in range(2)], prober.builds) == (["ran"] * 2, 1)
+
+
 def test_the_script_replays_earlier_samples_and_needs_them(run, planted, tmp_path):
     report, folder = run(NEG, {"x": normal(2, 8)}, [ZEROS]), tmp_path / "zip"
     zipfile.ZipFile(report.directory / report.findings[0].zip).extractall(folder)

@@ -36,6 +36,7 @@ _OPTIONAL_FACTOR = 4
 _INLINE_LIMIT = 2**28
 _MOST_CACHED = 256
 _LARGEST_CACHED = 2**23
+_FEW_NODES = 16
 
 _log = logging.getLogger(__name__)
 
@@ -119,7 +120,10 @@ class Prober:
     def run(self, request: Request) -> Result:
         """The result of a request with one sample."""
         (feeds,) = request.samples
-        size = request.graph.weight_bytes + sum(array.nbytes for array in feeds.values())
+        # A reduction comes back to the same few nodes, and their weights take far less time to hash than to build.
+        weights = request.graph.weight_bytes
+        few = len(request.graph.nodes) <= _FEW_NODES and weights < _INLINE_LIMIT
+        size = (0 if few else weights) + sum(array.nbytes for array in feeds.values())
         key = request.digest(feeds) if request.cached and size < _LARGEST_CACHED else None
         if key is None:
             return self._submit(request, feeds).result
