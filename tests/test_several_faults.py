@@ -50,6 +50,19 @@ def test_one_misread_attribute_is_one_finding_with_a_cure_for_every_shape(run, p
     assert_cured(report, READS_EACH_SIZE, python, tmp_path, x=normal(3, 7, 8))
 
 
+def test_a_repair_reaches_the_like_nodes_that_an_empty_cache_keeps_from_the_screen(run, planted, tmp_path):
+    model = parse(
+        """g (float[B, T] x, float[B, P] past) => (float[B, T] y) {
+            t = Shape<start = 1, end = 2>(x)  p = Shape<start = 1, end = 2>(past)  all = Add(t, p)
+            from = Squeeze(p)  to = Squeeze(all)  r = Range(from, to, one)  f = Cast<to = 1>(r)  y = Add(x, f) }""",
+        one=np.int64(1),
+    )
+    python = planted({"effect": "misread", "ops": ["Shape"], "ignored": ["start", "end"]})
+    report = run(model, {"x": normal(2, 5), "past": normal(2, 0)}, python=python, workaround=True)
+    assert ([finding.cause.name for finding in report.findings], report.workaround.tried) == (["t"], [])
+    assert_cured(report, model, python, tmp_path, x=normal(3, 4), past=normal(3, 6))
+
+
 def test_remedies_compose(run, planted, tmp_path):
     """Both function bodies hold something else that the parser lacks."""
     text = (

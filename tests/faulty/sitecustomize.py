@@ -131,7 +131,9 @@ class FaultySession:
         model = onnx.load(path)
         self.faults, self.runs, self.inputs = [], 0, set()
         strict = FAULTS and FAULTS[0].get("strict")
-        optimised = arguments[0].graph_optimization_level != onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        optimised = (
+            not arguments or arguments[0].graph_optimization_level != onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        )
         active = [fault for fault in FAULTS if "effect" in fault and (optimised or not fault.get("optimised"))]
         found = [(fault, sites(model, fault)) for fault in active]
         for fault, places in found:

@@ -174,13 +174,17 @@ def _without_half(config: BuildConfig) -> BuildConfig:
     return BuildConfig(**kept)
 
 
+def touches_empty(node: Node, recording: Recording) -> bool:
+    return any(0 in (recording.outline(name)[1] or ()) for name in (*node.inputs, *node.outputs))
+
+
 def _form(node: Node, recording: Recording) -> Hashable | None:
     """The operator, its attributes, its inputs' types and ranks, and its axes. None if it cannot be checked alone."""
     graph = recording.graph
     if node.op_type == "Constant" or node.bodies or graph.function(node.proto) or operators.is_quantizing(node):
         return None
     outlines = [recording.outline(name) for name in (*node.inputs, *node.outputs)]
-    unusable = any(shape is None or 0 in shape or is_packed(dtype) for dtype, shape in outlines)
+    unusable = any(shape is None or is_packed(dtype) for dtype, shape in outlines) or touches_empty(node, recording)
     if unusable or node in recording.uncheckable_nodes or not recording.guessed.isdisjoint(node.inputs):
         return None
     schema = graph.schema(node)

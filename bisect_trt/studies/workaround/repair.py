@@ -21,7 +21,7 @@ from ...remedies.fusion import BARRIERS, add_outputs
 from ..advice import advise
 from ..locate.locator import Locator
 from ..locate.reducer import delta_debug
-from ..locate.screen import Screen
+from ..locate.screen import Screen, touches_empty
 from .checks import Checks, NotEqual, problem
 from .draft import Draft, Stage
 from .shapes import pinned, steady_sizes, unseen
@@ -66,7 +66,7 @@ class Repairer:
             self.tried.append("Nothing, since the reference cannot check all of this model's nodes.")
             return False
         self._last_build = stage.bench.subject.builds + _MOST_BUILDS_FOR_A_FAULT
-        for cured in self._cures(fault, stage, whole):
+        for cured in self._cures(_with_untested_places(fault, stage), stage, whole):
             try:
                 self.checks.on_reference(cured.variant.graph)
             except NotEqual as error:
@@ -252,6 +252,14 @@ class Repairer:
         new = key not in self._spent
         self._spent.add(key)
         return new
+
+
+def _with_untested_places(fault: Fault, stage: Stage) -> Fault:
+    """A node on an empty tensor, such as a cache before its first step, cannot show the fault that its like has."""
+    if fault.cause is None or fault.cause.path or len(fault.members) > 1:
+        return fault
+    alike = (node for node in stage.variant.graph.nodes if node.op_type == fault.cause.op_type)
+    return fault.also_at([], [[node] for node in alike if touches_empty(node, stage.recording)])
 
 
 def _breaks_elsewhere(fault: Fault, whole: Probe | None, probe: Probe) -> bool:
