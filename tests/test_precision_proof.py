@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
+import onnx
 import pytest
 from graphs import normal, parse
 from onnx.reference import ReferenceEvaluator
@@ -30,6 +31,8 @@ from bisect_trt.run.ledger import Ledger
 from bisect_trt.studies.precision.engines import Engines
 from bisect_trt.studies.precision.setup import simulate
 from bisect_trt.studies.precision.study import PrecisionStudy
+
+STRONG_TYPING = "NetworkDefinitionCreationFlag.STRONGLY_TYPED"
 
 
 class WeaklyTyped:
@@ -76,11 +79,11 @@ class WeaklyTyped:
         )
 
 
-def on_weakly_typed(builder, budget, tmp_path):
+def on_weakly_typed(builder, budget, tmp_path, model=None):
     nodes = f"a = MatMul(unit0, up)  m = MatMul(a, down) {norm(1, 'm')} y = Tanh(unit1)"
     text = f"g (float[4, 32] unit0) => (float[4, 32] y) {{ {nodes} }}"
     weights = {"up": normal(32, 2**15, scale=0.2), "down": normal(2**15, 32, seed=1, scale=10)}
-    cases = [Case(Graph.of_model(parse(text, two=np.float32(2), **weights)), sentences(1)[0])]
+    cases = [Case(Graph.of_model(model or parse(text, two=np.float32(2), **weights)), sentences(1)[0])]
     config = BuildConfig(fp16=True, tf32=False)
     judge = Judge(Reference("cpu", Clock()), precision_of(config, TensorRT))
     bench = Bench(ReferenceSide(judge.rounding), builder, judge, config, tmp_path, 2**30)
@@ -125,6 +128,20 @@ def test_holding_the_products_costs_one_build_if_it_does_not_help(tmp_path, loss
 def test_a_plan_that_is_slower_than_fp32_is_called_that(tmp_path, latency, said):
     report = on_weakly_typed(WeaklyTyped(half_latency=latency), "l2=1e-2", tmp_path)
     assert ("no faster than fp32" in " ".join(report.precision.explanation)) == said
+
+
+@pytest.mark.parametrize(("members", "scales"), [([], np.float32), ([STRONG_TYPING], np.float16)], ids=["8", "10"])
+def test_a_quantised_plan_has_scales_that_its_builder_can_read(tmp_path, members, scales):
+    text = """g (float[4, 32] unit0) => (float[4, 32] y) {
+        q = QuantizeLinear(unit0, fine, zero)  d = DequantizeLinear(q, fine, zero)  a = Neg(d)
+        r = QuantizeLinear(a, coarse, zero)  e = DequantizeLinear(r, coarse, zero)  y = Neg(e) }"""
+    model = parse(text, 19, fine=np.float32(0.03), coarse=np.float32(2), zero=np.int8(0))
+    builder = WeaklyTyped()
+    builder.runtime = TensorRT("any", members=["BuilderFlag.FP16", *members])
+    workaround = on_weakly_typed(builder, "l2=5e-2", tmp_path, model).workaround
+    written = Graph.of_model(onnx.load(tmp_path / workaround.model))
+    assert [written.weights[node.slots[1]].dtype for node in written.nodes if "Linear" in node.op_type] == [scales] * 2
+    assert (workaround.verified, {"--fp16", "--int8"} <= set(workaround.flags)) == (True, True)
 
 
 def test_a_plan_has_to_hold_on_repeated_inferences(tmp_path):

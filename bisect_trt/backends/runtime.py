@@ -77,6 +77,11 @@ class Runtime(abc.ABC):
         """Whether flags can set the precision. Otherwise the model's types always do."""
         return self.has(FLAGS["fp16"])
 
+    @property
+    def reads_half_scales(self) -> bool:
+        """Whether the scale of a Q/DQ pair can be in 16 bits."""
+        return True
+
     def picks_types(self, config: BuildConfig) -> bool:
         """Whether this build is weakly typed."""
         return self.weakly_typed and not config.strongly_typed

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ..config.build import BuildConfig
+from ..config.build import FLAGS, BuildConfig
 from ..config.flag import Flag
 from ..config.spellings import builder_member, builder_settings, polygraphy_flags, trtexec_flags
 from .runtime import BOUNDS, Bounds, Runtime
@@ -37,6 +37,11 @@ class TensorRT(Runtime):
     @property
     def weakly_typed(self) -> bool:
         return "BuilderFlag.FP16" in self.members
+
+    @property
+    def reads_half_scales(self) -> bool:
+        """The parser of TensorRT 8, which has no strong typing yet, takes a scale's bytes for fp32."""
+        return not self.weakly_typed or self.has(FLAGS["strongly_typed"])
 
     def supported(self, config: BuildConfig) -> BuildConfig:
         config = super().supported(config)

@@ -91,6 +91,8 @@ class Prover:
         if proposal is None:
             return False
         config = dataclasses.replace(bench.config, tf32=bench.config.tf32 and tf32)
+        if not runtime.reads_half_scales:
+            proposal.leave_types_to_flags()
         if runtime.picks_types(config):
             config = self.holding(proposal.graph, config, proposal)
             config = self._pinning(config, proposal) if self._pins_products else config

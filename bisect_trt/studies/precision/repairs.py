@@ -40,7 +40,8 @@ class Proposal:
     """`graph` is explicitly typed, and `layers` are the nodes that a weakly typed builder has to be told about.
 
     `products` are the matrix products and convolutions that stay in 16 bits. `out_of_range` has the nodes at which
-    a loss of range starts. It has no `scores` until it has been checked on every sample.
+    a loss of range starts. It has no `scores` until it has been checked on every sample. `untyped` is a quantised
+    graph as it was before it got 16-bit types.
     """
 
     graph: Graph
@@ -55,6 +56,13 @@ class Proposal:
     changes: list[str] = field(default_factory=list)
     headroom: float | None = None
     minimal: bool = True
+    untyped: Graph | None = None
+
+    def leave_types_to_flags(self) -> None:
+        """For a builder that cannot read Q/DQ pairs in 16 bits."""
+        if self.untyped is not None:
+            self.graph, self.untyped = self.untyped, None
+            self.changes[-1] = "Left 16 bits to the flags, since this builder needs its Q/DQ pairs in fp32."
 
 
 class Repairs:
@@ -201,6 +209,7 @@ class Repairs:
             proposal.kept = [_kept(found.origins[name], found.reason(name)) for name in removal.names]
         if planner is None or plan is None:
             return proposal if removal and removal.graph.quantized else None
+        proposal.untyped = proposal.graph if proposal.graph.quantized and not self.typed else None
         _add_plan(proposal, planner, plan)
         return proposal
 
