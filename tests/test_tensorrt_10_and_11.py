@@ -1,6 +1,7 @@
 """What TensorRT 10 and 11 do differently, on TensorRT-RTX's own parser and builder or with their real messages."""
 
 import contextlib
+import dataclasses
 import json
 import sys
 import zipfile
@@ -198,6 +199,15 @@ def test_only_what_reaches_the_builder_is_a_whole_build(rtx, tmp_path):
         for graph, until in steps:
             prober.run(Request(graph, BuildConfig(), [{"x": normal(2, 2)}], until=until))
     assert (prober.builds, prober.whole_builds) == (4, 1)
+
+
+def test_the_whole_models_engine_outlives_the_builds_of_the_search(rtx, tmp_path):
+    whole, cut = (Request(Graph.of_model(chain(size)), BuildConfig(), [{"x": normal(2, 8)}]) for size in (3, 2))
+    whole = dataclasses.replace(whole, keep=True)
+    with prober_for(TensorRTRTX, tmp_path) as prober:
+        for request in (whole, cut, whole):
+            prober.run(request)
+    assert prober.builds == 2
 
 
 def test_the_provider_gets_no_flag_that_would_change_its_typing():

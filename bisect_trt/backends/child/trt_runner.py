@@ -147,8 +147,8 @@ class TrtRunner:
         plan = self.engines.build(network, settings, job.profile, samples)
         if timings:
             timings.update(settings)
-        kept = _Kept(job.model, _engine_key(job, samples, shape_inputs), shape_inputs, plan)
-        self.kept = self.kept | {job.slot: kept} if job.keep else {}
+        if job.keep:
+            self.kept[job.slot] = _Kept(job.model, _engine_key(job, samples, shape_inputs), shape_inputs, plan)
         return plan
 
     def _timing_cache(self, job: Job) -> TimingCache | None:
