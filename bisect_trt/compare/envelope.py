@@ -24,7 +24,10 @@ _UNSTABLE_PER_STRAY = 20
 
 
 class Envelope:
-    """Holds a tensor to three limits: its L2 error, each element's error, and how much of its signal is lost."""
+    """Holds a tensor to three limits: its L2 error, each element's error, and how much of its signal is lost.
+
+    The last catches zeros and unrelated values in a deep Q/DQ model, whose L2 limit is wide.
+    """
 
     def __init__(self, expected: np.ndarray, storage: Format | None) -> None:
         """`storage` is None for integers and booleans, which no rounding of their own can move."""

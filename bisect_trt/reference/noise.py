@@ -1,4 +1,16 @@
-"""Rounding, injected into a run of the reference."""
+"""Rounding, injected into a run of the reference.
+
+Each value is scaled by a random amount of up to GAIN units of the format that the build may use there: TF32 for the
+operands of products, 16 bits for such tensors and for all floats under --fp16 or --bf16, and else fp32.
+The noise then follows what real kernels do:
+
+- Long sums get more. A MatMul over 4,096 terms gets eight times the noise of one over 64.
+- Equal values get equal noise, so `x - x` stays 0. The input of a convolution or a normalisation is the exception:
+  on a flat image, an edge filter gives 0 only up to rounding.
+- Convolutions, resampling and Fourier transforms spread a channel's rounding into its exact zeros.
+- Otherwise counts and simple fractions stay exact, so a mask of 0 and 1 gets no noise.
+- Ties are broken at random before TopK, ArgMax and NMS, and a quantiser may be off by one step.
+"""
 
 from __future__ import annotations
 

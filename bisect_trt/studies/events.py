@@ -62,7 +62,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class IfStopped:
-    """What to report if the run is stopped from now on. `salvage` must build and run nothing."""
+    """What to report if the run is stopped from now on. `salvage` may be stopped in turn, and is then called again."""
 
     salvage: Callable[[], Iterable[Event]] = tuple
 

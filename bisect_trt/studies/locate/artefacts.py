@@ -1,4 +1,8 @@
-"""Failures that a cut of the model brings about, and that the model itself does not have."""
+"""Failures that a cut of the model brings about, and that the model itself does not have.
+
+Taking nodes out gives the rest new inputs and outputs, which a backend may refuse. That is no finding, and a notice
+lists those nodes as not checked.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Outputs that pass are an agreement only if they could have failed."""
+"""Outputs that pass are an agreement only if they could have failed.
+
+Where a decoy would pass too, the scan can stand in: every node passed its own check, and the marked build's outputs
+are CLOSE to the untouched one's. A VISIBLE error that is far beyond both the estimate and the marked build's is in
+doubt. If discrete steps make the envelope that wide, the model is checked again without them.
+"""
 
 from __future__ import annotations
 
