@@ -302,8 +302,11 @@ def export(folder):
     for fault in (Frozen(), Branch()):
         module, inputs = trained("resnet18")
         module.layer2[1].act1 = fault
-        with tempfile.TemporaryDirectory() as out:
-            show(f"resnet18, layer2.1.act1 is {fault}", check_export(module, tuple(inputs.values()), None, out))
+        traced, example = folder / "other.onnx", tuple(inputs.values())
+        torch.onnx.export(module, example, traced, dynamo=False)
+        for args, file, how in ((example, None, "its own export"), (torch.tensor(photos()[1]), traced, "traced")):
+            with tempfile.TemporaryDirectory() as out:
+                show(f"resnet18, layer2.1.act1 is {fault}, {how}", check_export(module, args, file, out))
 
 
 PARTS = {"forms": forms, "edits": edits, "precision": precision, "time": timing, "export": export}

@@ -98,7 +98,7 @@ def check_export(
     eager = example.record(varied=model is None)
     with scratch_folder() as exported:
         if model is None:
-            example.export(model := exported / "model.onnx")
+            eager = dataclasses.replace(eager, traced=example.export(model := exported / "model.onnx"))
         graph = load_model(Path(model))
         inputs = [call.feeds(graph) for call in eager.calls]
         report = bisect_with(supervise, model, inputs, output, options, progress, "diff", eager)

@@ -48,7 +48,8 @@ def example():
 def test_what_tracing_froze_is_named(tmp_path, middle):
     net, x, path = Net(middle()).eval(), example(), tmp_path / "net.onnx"
     torch.onnx.export(net, (x,), path, dynamo=False)
-    assert check_export(net, x, path, tmp_path / "same").verdict == "agree"
+    same = check_export(net, x, path, tmp_path / "same")
+    assert (same.verdict, "depends on the data in `blocks.1`" in same.caveats[0]) == ("agree", True)
     report = check_export(net, (0.2 - x / 2, torch.ones(2)), path, tmp_path / "other")
     assert [finding.cause.module for finding in report.findings] == ["blocks.1"]
 
@@ -56,6 +57,33 @@ def test_what_tracing_froze_is_named(tmp_path, middle):
 def test_its_own_export_is_tried_on_other_values(tmp_path):
     report = check_export(Net(Branch()), {"x": example()}, output=tmp_path / "out")
     assert report.findings[0].cause.module == "blocks.1" and (tmp_path / "out/model.onnx").exists()
+
+
+def test_a_branch_that_no_scale_flips_is_tried_on_shuffled_values(tmp_path):
+    class Order(nn.Module):
+        def forward(self, x):
+            return x.sin() if x[0].abs().sum() > x[1].abs().sum() else x.cos()
+
+    report = check_export(Net(Order()), example(), output=tmp_path / "out")
+    assert [finding.cause.module for finding in report.findings] == ["blocks.1"]
+
+
+def test_a_traced_branch_that_never_flips_is_no_agreement(tmp_path):
+    class Guard(nn.Module):
+        def forward(self, x):
+            return x.sin() if x.max() > 5 else x.cos()
+
+    report = check_export(Net(Guard()), example(), output=tmp_path / "out")
+    assert (report.verdict, "depends on the data in `blocks.1`" in report.summary) == ("inconclusive", True)
+
+
+def test_a_value_made_from_weights_or_shapes_is_no_caveat(tmp_path):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * float(self.bias.sum()) * (2 if x.shape[0] > 1 else 3)
+
+    report = check_export(Net(Scaled(8, 8)), example(), output=tmp_path / "out")
+    assert (report.verdict, report.caveats) == ("agree", [])
 
 
 def test_a_sound_module_agrees_and_is_left_as_it_was(tmp_path):

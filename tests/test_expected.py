@@ -38,6 +38,16 @@ def test_the_first_node_that_leaves_the_inner_tensors_is_named(run, tmp_path, na
     assert f"at 's' (Mul) in `block.scale`: its result is 5.0e-02 off '{names.get('s', 's')}'" in report.summary
 
 
+def test_a_modules_result_is_its_counterpart_though_the_next_relu_leaves_it_as_it_is(run):
+    text = "g (float[4, 8] x) => (float[4, 8] y) { c = Cos(x)  r = Relu(c)  h = MatMul(r, w)  y = Relu(h) }"
+    model, x = parse(text, w=W), np.abs(X) / 4
+    for node, module in zip(model.graph.node, ("wave", "act", "linear", "last"), strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(["", module, node.name]))
+    tensors = {"wave": np.sin(x), "linear": np.sin(x) @ W, "y": np.maximum(np.sin(x) @ W, 0)}
+    summary = run(model, {"x": x}, expected=tensors).summary
+    assert "at 'c' (Cos) in `wave`" in summary and "off 'wave'" in summary
+
+
 def test_a_tensor_that_the_export_folded_away_is_no_fault(run):
     tensors = {"before": normal(4, 8, seed=5), **framework()}
     assert run(export(2), {"x": X}, expected=tensors).verdict == "agree"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 
@@ -22,12 +23,17 @@ class Call:
     """One call of the whole module. `inner` has the submodules' tensors, in the order in which they were made.
 
     `modules` says in whose `forward` each of those was made, and `inputs` are known by their argument's name.
+    `readings` has the Python values that each module made from the data, such as the condition of an `if`.
     """
 
     inputs: list[tuple[str, np.ndarray]]
     outputs: list[np.ndarray] = field(default_factory=list)
     inner: Arrays = field(default_factory=dict)
     modules: dict[str, str] = field(default_factory=dict)
+    readings: dict[str, list[str]] = field(default_factory=dict)
+
+    def read(self, module: str, value: object) -> None:
+        self.readings.setdefault(module, []).append(repr(value))
 
     def add(self, module: str, label: str, array: np.ndarray) -> None:
         key, number = label, 1
@@ -79,10 +85,19 @@ class Call:
 
 @dataclass(frozen=True)
 class Eager:
-    """A call for each sample. On a GPU, PyTorch may have used `tf32`."""
+    """A call for each sample. On a GPU, PyTorch may have used `tf32`. The export may be known to be `traced`."""
 
     calls: Sequence[Call]
     tf32: bool = False
+    traced: bool = False
+
+    def unvaried(self) -> list[str]:
+        """The modules that make a Python value from the data which came out the same in every call."""
+        return [
+            module
+            for module in self.calls[0].readings
+            if any(len(set(values)) == 1 for values in zip_longest(*(c.readings.get(module, ()) for c in self.calls)))
+        ]
 
 
 def _in_order(arrays: Sequence[np.ndarray], specs: Sequence[TensorSpec]) -> Arrays:

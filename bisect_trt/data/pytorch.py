@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+import io
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,33 @@ from .eager import Call, Eager
 
 try:
     import torch
+    from torch.overrides import TorchFunctionMode
     from torch.utils._pytree import tree_leaves, tree_map_only
+    from torch.utils.weak import WeakIdKeyDictionary
 except ImportError as error:
     raise SetupError(f"check_export needs PyTorch ({error}). Run `pip install 'bisect-trt[torch]'`.") from error
 
 # A trace is right for its own example by construction. These factors change sizes and signs, and so flip branches.
 _FACTORS = (-1.5, 0.5)
+_MOST_SHUFFLES = 16
+_TO_PYTHON = {"__bool__", "__float__", "__index__", "__int__", "is_nonzero", "item", "numpy", "tolist"}
+
+
+class _Readings(TorchFunctionMode):
+    """Tells of each Python value that is made from the arguments' values. A trace keeps those of its example."""
+
+    def __init__(self, arguments: list[Any], note: Callable[[object], None]) -> None:
+        super().__init__()
+        self._derived = WeakIdKeyDictionary(dict.fromkeys(arguments))
+        self._note = note
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if any(tensor in self._derived for tensor in _tensors((args, kwargs))):
+            self._derived.update(dict.fromkeys(_tensors(result)))
+            if getattr(function, "__name__", "") in _TO_PYTHON:
+                self._note(result)
+        return result
 
 
 class Example:
@@ -43,27 +65,38 @@ class Example:
             calls = [self._call(torch.clone)]
         except Exception as error:
             raise InputError(f"The module fails on these arguments: {printable(repr(error))}. Check them.") from error
+        eager = Eager(calls, any(tensor.is_cuda for tensor in _tensors((self._args, self._keywords))))
         for factor in _FACTORS if varied else ():
-            with contextlib.suppress(Exception):
-                call = self._call(partial(_varied, factor))
-                calls += [call] if all(np.isfinite(array).all() for array in call.outputs) else []
-        return Eager(calls, any(tensor.is_cuda for tensor in _tensors((self._args, self._keywords))))
+            calls += self._if_finite(partial(_varied, factor))
+        # A branch that has not flipped yet gets more tries, of which only those that flip one are kept.
+        for seed in range(_MOST_SHUFFLES if varied else 0):
+            if unvaried := eager.unvaried():
+                found = self._if_finite(partial(_shuffled, seed))
+                calls += found if Eager([*calls, *found]).unvaried() != unvaried else []
+        return eager
 
-    def export(self, path: Path) -> None:
-        """With the default exporter or, if that refuses the module, by tracing it."""
+    def export(self, path: Path) -> bool:
+        """With the default exporter or, if that refuses the module, by tracing it. Says whether it was traced."""
         failures = []
         for dynamo in (True, False):
             args, keywords = tree_map_only(torch.Tensor, torch.clone, (self._args, self._keywords))
             try:
-                with self._evaluating():
+                # An exporter that gives up prints the whole graph.
+                with self._evaluating(), contextlib.redirect_stderr(io.StringIO()):
                     torch.onnx.export(self._module, args, path, kwargs=keywords, dynamo=dynamo, verbose=False)
-                return
+                return not dynamo
             except Exception as error:
                 failures.append(error)
         raise InputError(
             f"Neither of PyTorch's exporters takes the module: {printable(repr(failures[-1]))}. "
             "Export it yourself, and give the file as `model`."
         ) from failures[0]
+
+    def _if_finite(self, change: Any) -> list[Call]:
+        with contextlib.suppress(Exception):
+            call = self._call(change)
+            return [call] if all(np.isfinite(array).all() for array in call.outputs) else []
+        return []
 
     def _call(self, change: Any) -> Call:
         args, keywords = tree_map_only(torch.Tensor, change, (self._args, self._keywords))
@@ -94,7 +127,9 @@ class Example:
                 if name and not isinstance(child, torch.jit.ScriptModule):
                     stack.enter_context(child.register_forward_pre_hook(partial(entering, name), with_kwargs=True))
                     stack.enter_context(child.register_forward_hook(partial(leaving, name)))
-            for tensor in _tensors(self._module(*args, **keywords)):
+            with _Readings(_tensors((args, keywords)), lambda value: call.read(running[-1], value)):
+                results = self._module(*args, **keywords)
+            for tensor in _tensors(results):
                 _, array = seen.get(_identity(tensor), (None, None))
                 call.outputs.append(_array(tensor) if array is None else array)
         return call
@@ -121,9 +156,10 @@ def _identity(tensor: Any) -> tuple[int, int]:
 
 
 def _array(tensor: Any) -> np.ndarray:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().float().cpu().numpy().astype(BFLOAT16)
-    return tensor.detach().cpu().numpy().copy()
+    with torch._C.DisableTorchFunction():  # This reading is not the module's.
+        if tensor.dtype == torch.bfloat16:
+            return tensor.detach().float().cpu().numpy().astype(BFLOAT16)
+        return tensor.detach().cpu().numpy().copy()
 
 
 def _varied(factor: float, tensor: Any) -> Any:
@@ -131,3 +167,10 @@ def _varied(factor: float, tensor: Any) -> Any:
     if tensor.is_floating_point():
         return tensor * factor
     return tensor.flip(-1) if factor < 0 and tensor.ndim else tensor.clone()
+
+
+def _shuffled(seed: int, tensor: Any) -> Any:
+    """The same values in another order and, for floats, at another scale and sign."""
+    random = np.random.default_rng(seed)
+    moved = tensor.flatten()[torch.from_numpy(random.permutation(tensor.numel()))].reshape(tensor.shape)
+    return moved * float(random.choice([-1, 1]) * 4 ** random.uniform(-1, 1)) if tensor.is_floating_point() else moved

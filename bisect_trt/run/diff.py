@@ -16,7 +16,7 @@ from ..config.values import parse_size
 from ..core.errors import InputError
 from ..core.progress import Loading
 from ..core.results import Finding, SampleResult
-from ..core.text import error_text, listing, printable, quoted, scores_text
+from ..core.text import error_text, first_few, listing, printable, quoted, scores_text
 from ..core.version import VERSION
 from ..data.eager import Eager
 from ..model.case import Case
@@ -154,9 +154,12 @@ class _Diff:
             return self._finding(alignment, number, group, f"{other} parts from {good} {how}", notes)
         cause, counterpart = place.cause.ref(), alignment.good.graph.weights[place.match.partner]
         cause.module = self._eager.calls[index].culprit(cause.module, counterpart)
-        name = f"`{printable(cause.module)}`" if cause.module else "the module's own `forward`"
         finding = self._finding(
-            alignment, number, group, f"{other} does not reproduce {name}. It parts {how}", [_TRACED]
+            alignment,
+            number,
+            group,
+            f"{other} does not reproduce {_module_text(cause.module)}. It parts {how}",
+            [_TRACED],
         )
         return dataclasses.replace(finding, cause=cause)
 
@@ -183,7 +186,17 @@ class _Diff:
                 "Give a budget, such as --accuracy l2=1e-2, to rank the places by what they cost."
             )
         yield from self._table(index, alignment)
-        yield events.Agreement(summary)
+        caveats = self._frozen_caveats()
+        yield from map(events.Doubt, caveats if self._eager and self._eager.traced else ())
+        yield events.Agreement(summary, caveats)
+
+    def _frozen_caveats(self) -> list[str]:
+        names = [_module_text(name) for name in (self._eager.unvaried() if self._eager else ())]
+        caveat = (
+            f"A Python value or an `if` depends on the data in {first_few(names, 4)}, and only one outcome was tried. "
+            "Tracing keeps that of its example, so check with arguments that give another."
+        )
+        return [caveat] if names else []
 
     def _ranked(self, index: int, alignment: Alignment, budget: Budget, miss: str) -> Events:
         yield events.Miss(miss)
@@ -231,6 +244,10 @@ class _Diff:
             category="precision" if lost else "export",
             counterpart=place.match.partner,
         )
+
+
+def _module_text(name: str) -> str:
+    return f"`{printable(name)}`" if name else "the module's own `forward`"
 
 
 def _labels(task: Task) -> tuple[str, str]:

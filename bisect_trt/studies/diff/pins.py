@@ -152,11 +152,18 @@ def _support(alignment: Alignment, name: str, pin: Match) -> float:
     return max(min(support, most), _BY_WIRING * twin)
 
 
+def _module_ending_at(alignment: Alignment, name: str) -> str | None:
+    """The module whose result this tensor is, if none of that module's nodes reads it."""
+    module = module_of(alignment.graph.producer[name].proto)
+    readers = (module_of(node.proto) for node in alignment.graph.consumers.get(name, ()))
+    return None if any(f"{reader}.".startswith(f"{module}.") for reader in readers) else module
+
+
 def _is_twin(alignment: Alignment, name: str, pin: Match) -> bool:
     """Whether wiring or a name leaves no doubt. Where the very next node differs too, nothing else can tell."""
     node, twin = alignment.graph.producer[name], alignment.good.graph.producer.get(pin.partner)
     if name in alignment.matches or twin is None:
-        return name not in alignment.matches and pin.partner == name
+        return name not in alignment.matches and pin.partner in (name, _module_ending_at(alignment, name))
     sources = [alignment.matches.get(item) for item in node.inputs if item not in alignment.other.constant]
     wired = bool(sources) and all(match and match.partner in twin.inputs for match in sources)
     return wired and computes(node) and twin.op_type == node.op_type
