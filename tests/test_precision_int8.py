@@ -128,6 +128,20 @@ def test_a_stepped_score_is_met_too(study):
     assert "room for 1.61 times its error" in " ".join(report.precision.explanation)
 
 
+def test_a_plan_meets_a_score_as_it_is_and_not_only_with_more_error(study, tmp_path):
+    """This score is bad only for errors like those of plain INT8, and good for larger ones."""
+    (tmp_path / "mine.py").write_text(
+        "import numpy\n"
+        "def odd(expected, actual):\n"
+        "    error = numpy.linalg.norm(expected['y'] - actual['y']) / numpy.linalg.norm(expected['y'])\n"
+        "    return float(not 0.15 < error < 1.4)\n"
+    )
+    options = INT8 | {"metric": [f"{tmp_path / 'mine.py'}:odd"], "accuracy": ["odd=0.9"]}
+    report = study(network(spike=3000), images(8), **options)
+    assert (report.precision.error_before < 0.9, report.precision.error_after) == (True, 1)
+    assert "narrow" in kept(report)
+
+
 def test_the_samples_that_are_held_out_do_not_calibrate(study):
     samples = [{"x": feeds["x"] * (10 if index % 2 else 1)} for index, feeds in enumerate(images(8))]
     report = study(network(), samples, **INT8)

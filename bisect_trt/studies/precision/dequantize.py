@@ -81,10 +81,12 @@ class Dequantizer(abc.ABC):
         ranked = search.rank(items)
         search.extend([], ranked)
         best = search.best or frozenset()
-        removed = search.prune(best, ([name] for name in reversed(ranked) if name in best))
+        # Each trial draws such a score anew, so pruning would keep whichever set was lucky on these samples.
+        groups = [] if simulation.is_estimate else [[name] for name in reversed(ranked) if name in best]
+        removed = search.prune(best, groups)
         for name in removed:
             search.harm_of([name])
-        return self._removal(removed, search.minimal)
+        return self._removal(removed, search.minimal and (len(removed) < 2 or not simulation.is_estimate))
 
     def so_far(self) -> Removal | None:
         """The best that a stopped search had found."""

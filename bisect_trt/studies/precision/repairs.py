@@ -100,7 +100,7 @@ class Repairs:
         estimated from them, so then the room for other data follows the error of that estimate.
         """
         simulation = self.simulation
-        if not (simulation.held_out and simulation.budget.pooled):
+        if not simulation.is_estimate:
             return Margin()
         return Margin(min(_MOST_GAIN, 1 + _STANDARD_ERRORS / math.sqrt(len(simulation.given))))
 
@@ -145,7 +145,7 @@ class Repairs:
         simulation, headroom = self.simulation, margin.headroom if self.planner else 0.0
         while proposal := self._plan(margin):
             plain = proposal.graph is self.as_is
-            results = self.results if plain else simulation.results(proposal.graph, Margin(1.0, headroom))
+            results = self.results if plain else simulation.results(proposal.graph, headroom)
             if not simulation.add_samples(results, margin.gain):
                 proposal.scores = simulation.score(results)
                 break

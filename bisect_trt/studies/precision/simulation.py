@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -74,6 +74,11 @@ class Simulation:
         self._widened: dict[int, tuple[np.ndarray, Value]] = {}
         self._room = _MOST_CACHED_BYTES
 
+    @property
+    def is_estimate(self) -> bool:
+        """Whether the score is a share, such as top1's, of a model that was fitted to some of these samples."""
+        return bool(self.held_out) and self.budget.pooled
+
     def hold_out(self, indices: Sequence[int]) -> None:
         self.held_out = indices
         self.hardest = list(dict.fromkeys([*indices, *self.hardest]))[:_FIRST_SAMPLES]
@@ -100,9 +105,9 @@ class Simulation:
         clock = self.reference.clock
         return int(min(trials, (clock.limit - clock.elapsed) / (4 * self._seconds_per_run)))
 
-    def results(self, graph: Graph, margin: Margin = NO_MARGIN) -> list[Outputs]:
+    def results(self, graph: Graph, headroom: float = 0.0) -> list[Outputs]:
         indices = counting(self.progress, "Simulating every sample", range(len(self.cases)))
-        return [self.actual(graph, index, margin) for index in indices]
+        return [self.actual(graph, index, headroom) for index in indices]
 
     def score(self, results: Iterable[Outputs]) -> Scores:
         """Over all samples, or over those that are held out if they do worse."""
@@ -126,11 +131,11 @@ class Simulation:
         """The sample that last missed the budget goes first, so that most misses take one run."""
         results = {}
         for index in self.hardest:
-            results[index] = self.actual(graph, index, margin)
-            if self.misses(self.score_of({index: results[index]})) and self._misses_at_best(results):
+            results[index] = self.actual(graph, index, margin.headroom)
+            if self._misses_alone(index, results[index], margin.gain) and self._misses_at_best(results, margin.gain):
                 self.hardest.sort(key=lambda other: other != index)
                 return False
-        return not (self.budget.pooled and self._misses_at_best(results))
+        return not (self.budget.pooled and self._misses_at_best(results, margin.gain))
 
     def error(self, graph: Graph, like: Graph | None = None) -> float:
         """The error on one hard sample. What the graph has in common with one that it is `like` is run only once."""
@@ -151,10 +156,9 @@ class Simulation:
     def add_samples(self, results: Sequence[Outputs], gain: float) -> bool:
         """If these results miss the budget over all samples, let later trials run the worst ones too, and say so."""
         others = sorted(set(range(len(self.cases))) - set(self.hardest))
-        results = [magnified(*pair, gain) for pair in zip(self.expected, results, strict=True)]
-        if not others or not self.misses(self.score(results)):
+        if not others or not self._misses_at_best(dict(enumerate(results)), gain):
             return False
-        missing = {index for index in others if self.misses(self.score_of({index: results[index]}))}
+        missing = {index for index in others if self._misses_alone(index, results[index], gain)}
         others.sort(key=lambda index: (index not in missing, -self.error_of(index, results[index])))
         self.hardest[:0] = others[: max(len(self.hardest), len(missing) if self.budget.pooled else 0)]
         return True
@@ -179,11 +183,9 @@ class Simulation:
     def rounding(self, headroom: float = 0.0) -> HalfRounding:
         return HalfRounding(headroom, most_nodes=10 * self.survey.nodes_run + 1000)
 
-    def actual(self, graph: Graph, index: int, margin: Margin = NO_MARGIN) -> Outputs:
+    def actual(self, graph: Graph, index: int, headroom: float = 0.0) -> Outputs:
         try:
-            return magnified(
-                self.expected[index], self.outputs(graph, index, self.rounding(margin.headroom)), margin.gain
-            )
+            return self.outputs(graph, index, self.rounding(headroom))
         except CannotRun:
             return {}  # A value has overflowed, or rounding has changed a shape, an index or a loop's trips.
 
@@ -197,10 +199,19 @@ class Simulation:
         held_out = {index: results[index] for index in self.held_out if index in results}
         return max(map(self.score_of, [results, held_out] if held_out else [results]), key=self.budget.spent)
 
-    def _misses_at_best(self, results: Mapping[int, Outputs]) -> bool:
+    def _versions(self, results: Mapping[int, Outputs], gain: float) -> Iterator[Mapping[int, Outputs]]:
+        """With more error, and as they are: a score that moves in steps can be better for a larger error."""
+        if gain != 1:
+            yield {index: magnified(self.expected[index], actual, gain) for index, actual in results.items()}
+        yield results
+
+    def _misses_alone(self, index: int, actual: Outputs, gain: float) -> bool:
+        return any(self.misses(self.score_of(version)) for version in self._versions({index: actual}, gain))
+
+    def _misses_at_best(self, results: Mapping[int, Outputs], gain: float) -> bool:
         """Whether the budget is missed even if all other samples are right. A share, such as top1's, counts those."""
         others = dict(enumerate(self.expected)) if self.budget.pooled else {}
-        return self.misses(self._worst({**others, **results}))
+        return any(self.misses(self._worst({**others, **version})) for version in self._versions(results, gain))
 
     def _weight(self, array: np.ndarray) -> Value:
         if id(array) in self._widened:
