@@ -164,6 +164,19 @@ def test_a_wrong_mask_is_blamed_on_its_own_node(run, nodes, kind):
     assert (report.findings[0].cause.name, {finding.blame for finding in report.findings}) == ("m", {"backend"})
 
 
+@pytest.mark.parametrize("node", ["seen", "size"])
+def test_a_clamped_mask_is_not_blamed_for_what_a_wrong_node_does(run, node):
+    """One fault hides every token, where the clamp shows. The other gives the NaN that an infinite mask would."""
+    text = """g (float[16, 16] x, float[16] keep) => (float[16, 16] y) {
+        seen = Abs(keep)  hide = Sub(one, seen)  m = Mul(hide, low)  large = Mul(x, gain)  a = Add(large, m)
+        p = Softmax(a)  size = ReduceMax(p)  zero = Sub(p, p)  scale = Div(zero, size)  y = Add(p, scale) }"""
+    model = parse(text, one=np.float32(1), gain=np.float32(8), low=np.finfo(np.float32).min)
+    inputs = {"x": normal(16, 16), "keep": (np.arange(16) < 12).astype(np.float32)}
+    fault = {"effect": "corrupt", "corruption": {"kind": "zeros", "slot": 0}, "nodes": [node]}
+    report = run(model, inputs, [fault], fp16=True)
+    assert [(finding.cause.name, finding.blame) for finding in report.findings] == [(node, "backend")]
+
+
 def test_only_the_very_same_rows_are_called_reordered():
     large = 2**61 + 2**20 * np.arange(8)
     assert (reordered(large, large[::-1]), reordered(large, large + 1)) == (True, False)

@@ -65,7 +65,8 @@ def range_fault(
             if bench.is_wrong(probe) and (
                 _is_as_predicted(probe, hypothesis)
                 if whole_way
-                else nodes is path or not _wrong_without_cause(bench, cutter, nodes)
+                else not _is_only_clamped(probe, hypothesis)
+                and (nodes is path or not _wrong_without_cause(bench, cutter, nodes))
             ):
                 fault = Fault(probe, cut, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
                 # Like nodes that lose a few tiny values are everywhere, and most of them are harmless.
@@ -77,13 +78,25 @@ def range_fault(
 def _is_as_predicted(probe: Probe, hypothesis: Hypothesis) -> bool:
     """Whether a cut is wrong in the way that this loss of range would make it, and not in some other way."""
     assert probe.comparison is not None
-    expected, precision = probe.comparison.expected, probe.comparison.judge.precision
     saturate = isinstance(hypothesis.hook, Narrowing) and hypothesis.hook.saturate
-    try:
-        narrowed = probe.comparison.rerun(Narrowing(precision, saturate=saturate))
-    except CannotRun:
+    return _distance_from_narrowed(probe, saturate) < distance(probe.comparison.expected, probe.actual) / 2
+
+
+def _is_only_clamped(probe: Probe, hypothesis: Hypothesis) -> bool:
+    """Whether the harm needs a large weight, such as a mask's, to turn infinite, and the backend has clamped it."""
+    if probe.comparison is None or not isinstance(hypothesis.hook, Narrowing) or hypothesis.hook.saturate:
         return False
-    return distance({name: narrowed[name] for name in expected}, probe.actual) < distance(expected, probe.actual) / 2
+    return _distance_from_narrowed(probe, saturate=True) < _distance_from_narrowed(probe, saturate=False) / 2
+
+
+def _distance_from_narrowed(probe: Probe, saturate: bool) -> float:
+    """How far a cut's results are from those of the reference, held to fp16's range."""
+    assert probe.comparison is not None
+    try:
+        narrowed = probe.comparison.rerun(Narrowing(probe.comparison.judge.precision, saturate=saturate))
+    except CannotRun:
+        return np.inf
+    return distance({name: narrowed[name] for name in probe.comparison.expected}, probe.actual)
 
 
 def _wrong_without_cause(bench: Bench, cutter: Cutter, nodes: list[Node]) -> bool:

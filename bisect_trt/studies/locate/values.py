@@ -11,7 +11,7 @@ from ...probe.cutter import Cutter
 from ...probe.outcome import Probe
 from .amplified import only_rounding
 from .bisection import bisect
-from .effects import Effects, Hypothesis
+from .effects import Effects, Hypothesis, Replay
 from .evidence import weigh_pass
 from .inquiry import Inquiry
 from .lost_range import chooses_precision, plain_range_fault, range_fault
@@ -130,6 +130,10 @@ class ValueCheck:
     def _explains_failure(self, hypothesis: Hypothesis) -> bool:
         effects, actual, known = self._effects, self._probe.actual, self._known
         if known and effects.account_for(known, actual):
+            return False
+        # The scan has seen this loss on a wrong node's values. If the right ones have it, the next round finds it.
+        wrong = [node for item in known if item.blame == "backend" for node in item.nodes]
+        if isinstance(hypothesis.hook, Replay) and hypothesis.nodes[0] in self._cutter.graph.descendants(wrong):
             return False
         # Values may leave the range in many places, of which no one explains the outputs.
         return effects.explains(hypothesis, actual, known) or (
