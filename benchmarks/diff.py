@@ -292,8 +292,18 @@ def export(folder):
             return x / float(x.abs().max())
 
     class Branch(torch.nn.Module):
+        """The first two photographs take different sides."""
+
+        def __init__(self):
+            super().__init__()
+            module, means = trained("resnet18")[0], []
+            module.layer2[1].act1.register_forward_pre_hook(lambda _, args: means.append(args[0].mean().item()))
+            for photo in photos()[:2]:
+                module(torch.tensor(photo))
+            self.middle = sum(means) / 2
+
         def forward(self, x):
-            return x.relu() if x[0, 0, 0].mean() > x[0, 0, -1].mean() else x.tanh()
+            return x.relu() if x.mean() > self.middle else x.tanh()
 
     for name in ("minilm", "resnet18", "t5_small"):
         module, inputs = trained(name)

@@ -1,6 +1,6 @@
 """Write the trained models of benchmarks/precision.py, other than T5, each with samples and held-out samples.
 
-Needs what make_models.py does, and scikit-image, whose photographs are the images.
+Needs what make_models.py does, and scikit-image, scikit-learn and matplotlib, whose photographs are the images.
 Usage: python benchmarks/make_precision_models.py FOLDER [NAME...]
 """
 
@@ -160,12 +160,23 @@ def minilm_int8(folder):
     quantization.quantize_static(*paths, Reader(), op_types_to_quantize=["MatMul"], extra_options=options)
 
 
-def crops(count, size):
-    """Seeded square crops of photographs with things in them, each at least 60% of the shorter side."""
-    from skimage import color, data, transform
+def export_with_crops(network, count, size, folder, **options):
+    """The samples and held-out samples are crops of five photographs. The `other` ones are of four more."""
+    from matplotlib.cbook import get_sample_data
+    from skimage import color, data, io
+    from sklearn.datasets import load_sample_images
 
-    photographs = [data.astronaut(), data.chelsea(), data.coffee(), data.stereo_motorcycle()[0]]
-    photographs += [color.gray2rgb(data.camera())]
+    given = [data.astronaut(), data.chelsea(), data.coffee(), data.stereo_motorcycle()[0]]
+    export(network, list(crops([*given, color.gray2rgb(data.camera())], 2 * count, size)), folder, 17, **options)
+    others = [io.imread(get_sample_data("grace_hopper.jpg", False)), *load_sample_images().images, data.rocket()]
+    for index, feeds in enumerate(crops(others, count, size)):
+        np.savez(folder / f"other-{index}.npz", **feeds)
+
+
+def crops(photographs, count, size):
+    """Seeded square crops, each at least 60% of the shorter side."""
+    from skimage import transform
+
     random = np.random.default_rng(0)
     for index in range(count):
         image = photographs[index % len(photographs)]
@@ -181,7 +192,7 @@ def crops(count, size):
 def resnet18(folder):
     import timm
 
-    export(timm.create_model("resnet18.a1_in1k", pretrained=True), list(crops(200, 224)), folder, 17)
+    export_with_crops(timm.create_model("resnet18.a1_in1k", pretrained=True), 100, 224, folder)
 
 
 def detr(folder):
@@ -197,7 +208,7 @@ def detr(folder):
             found = self.model(x)
             return found.logits, found.pred_boxes
 
-    export(Detector(), list(crops(40, 320)), folder, 17, output_names=["logits", "pred_boxes"])
+    export_with_crops(Detector(), 20, 320, folder, output_names=["logits", "pred_boxes"])
 
 
 MAKERS = {maker.__name__: maker for maker in (gpt2, llama, dinov2, minilm_int8, resnet18, detr)}

@@ -1,6 +1,6 @@
 """Quantise trained float models to INT8 under a budget in the user's measure, and score each on held-out samples.
 
-FOLDER holds what `make_precision_models.py FOLDER resnet18 detr` writes.
+FOLDER holds what `make_precision_models.py FOLDER resnet18 detr` writes, and NNCF's model if there is one.
 Usage: python benchmarks/precision_int8.py FOLDER NAME... [--backend NAME] [--samples COUNT] [--output DIR]
 """
 
@@ -33,6 +33,14 @@ def outputs(model, paths):
     return [dict(zip(names, session.run(None, dict(np.load(path))), strict=True)) for path in paths]
 
 
+def print_scores(label, name, folder, model, count):
+    for kind, what in (("heldout", "other crops"), ("other", "crops of other photographs")):
+        unseen = files(folder, kind, count)
+        both = outputs(folder / "model.onnx", unseen), outputs(model, unseen)
+        scores = Budget.parse([BUDGETS[name]]).score(zip(*both, strict=True))
+        print(f"{name}, {label}: {scores_text(scores)} on {len(unseen)} {what}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -51,13 +59,10 @@ def main():
                 )
             print_report(report, make_console())
             if report.workaround and report.workaround.model:
-                unseen = files(folder, "heldout", given.samples)
-                both = (outputs(model, unseen) for model in (folder / "model.onnx", output / report.workaround.model))
-                scores = Budget.parse([BUDGETS[name]]).score(zip(*both, strict=True))
-                print(
-                    f"{name}: {len(report.precision.kept)} layers in float, {report.precision.evaluations} passes, "
-                    f"{report.seconds:.0f} s; {scores_text(scores)} on {len(unseen)} held-out samples"
-                )
+                print(f"{name}: {len(report.precision.kept)} layers in float, {report.precision.evaluations} passes")
+                print_scores("the plan", name, folder, output / report.workaround.model, given.samples)
+            if (folder / "nncf.onnx").exists():
+                print_scores("NNCF", name, folder, folder / "nncf.onnx", given.samples)
 
 
 if __name__ == "__main__":
