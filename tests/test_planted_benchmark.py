@@ -36,6 +36,18 @@ def test_visible_faults_are_found(tmp_path):
     assert passes(results), "\n".join([*(str(result) for result in results if not result.is_right), table(results)])
 
 
+@pytest.mark.parametrize(
+    ("name", "precision", "number"),
+    [
+        pytest.param("transformer", 1, 4, id="a masked score that turns infinite is no overflow of the mask"),
+        pytest.param("quantized", 0, 1, id="an operator is not blamed for the repair of its quantised weight"),
+    ],
+)
+def test_no_neighbour_shares_the_blame(name, precision, number, tmp_path):
+    result = examine(draw(subjects(name, tmp_path)[precision], 311, number))
+    assert result.outcome == "found", str(result)
+
+
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_model_with_no_fault_agrees(name, tmp_path):
     for subject in subjects(name, tmp_path):

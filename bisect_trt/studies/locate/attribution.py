@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...model.operators import is_quantizing
 from ...probe.fault import Fault, merged
 from .investigation import Investigation
 from .reducer import Reducer
@@ -16,6 +17,10 @@ def in_users_nodes(fault: Fault, found_in: Investigation, first: Investigation, 
     faulty = {node for earlier in known if earlier.blame == "backend" for node in earlier.anchors(graph)}
     also = [origins[ref.name].ref() if ref.name in origins and not ref.path else ref for ref in fault.also]
     fault = fault.but(config=fault.config or found_in.bench.config, also=[], message="").also_at(also, [])
+    # Runtimes fuse a Q/DQ node with its operator, so a repair of the one gives the other a new form too.
+    gone = {name for node in faulty if is_quantizing(node) and node not in repaired.index for name in node.outputs}
+    if fault.blame == "backend" and any(not gone.isdisjoint(node.inputs) for node in fault.members):
+        return None
     rewritten = {node.position[0] for node in origins.values()}
     if all(node in graph.index or (node.path and node.position[0] not in rewritten) for node in fault.members):
         return fault

@@ -70,7 +70,7 @@ def _wrong_elsewhere(
 def _loses_large_values(comparison: Comparison, name: str, actual: np.ndarray) -> bool:
     """Overflow makes a mask's -1e9 infinite, or clamps it. It does not make it small, or turn its sign."""
     expected = comparison.expected[name]
-    lost = (np.abs(expected) > FP16_MAX) & np.isfinite(actual)
+    lost = (np.abs(expected) > FP16_MAX) & ~np.isnan(actual)
     for saturate in (False, True):
         if not lost.any():
             return False
@@ -80,4 +80,5 @@ def _loses_large_values(comparison: Comparison, name: str, actual: np.ndarray) -
         with np.errstate(all="ignore"):
             least = np.minimum(narrowed * np.sign(expected), FP16_MAX)
             lost &= (least > 0) & (actual * np.sign(expected) < least / 2)
-    return bool(lost.any())
+    # A sum that overflows can do so to either side. A value that was only clamped cannot.
+    return bool((lost & (np.isfinite(actual) | np.isfinite(narrowed))).any())
