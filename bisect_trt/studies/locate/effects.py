@@ -36,6 +36,11 @@ class Hypothesis:
     hook: Hook
     blame: Blame = "backend"
 
+    @property
+    def saturates(self) -> bool:
+        """Whether it has large weights clamped, as builders and converters do, and not made infinite."""
+        return isinstance(self.hook, Narrowing) and self.hook.saturate
+
 
 class Replay(Hook):
     """Adds to some tensors the error that the backend made in them."""
@@ -170,10 +175,9 @@ class Effects:
         The nodes named in `held` are in fp32 by the user's choice, and not by luck.
         """
         for found in self.range_hypotheses():
-            saturate = isinstance(found.hook, Narrowing) and found.hook.saturate
             nodes = [node for node in found.nodes if node.name not in held]
-            clamped = found.blame == "underflow" or saturate
-            if nodes and clamped and self.strength(self._narrowed(nodes, found.blame, saturate)) > 1:
+            clamped = found.blame == "underflow" or found.saturates
+            if nodes and clamped and self.strength(self._narrowed(nodes, found.blame, found.saturates)) > 1:
                 return found.blame, nodes[0]
         return None
 

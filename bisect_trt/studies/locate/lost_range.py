@@ -62,12 +62,15 @@ def range_fault(
         cut = cutter.cut(nodes)
         for case in _variants(bench, cut, latent):
             probe = bench.check(case)
-            if bench.is_wrong(probe) and (
-                _is_as_predicted(probe, hypothesis)
-                if whole_way
-                else not _is_only_clamped(probe, hypothesis)
-                and (nodes is path or not _wrong_without_cause(bench, cutter, nodes))
-            ):
+            if not bench.is_wrong(probe):
+                continue
+            if whole_way:
+                confirmed = _is_as_predicted(probe, hypothesis)
+            elif _is_only_clamped(probe, hypothesis):
+                confirmed = False
+            else:
+                confirmed = nodes is path or not _wrong_without_cause(bench, cutter, nodes)
+            if confirmed:
                 fault = Fault(probe, cut, cause, None if symptom is cause else symptom, kind, hypothesis.blame)
                 # Like nodes that lose a few tiny values are everywhere, and most of them are harmless.
                 also = [node.ref() for node in others if hypothesis.blame == "overflow"]
@@ -78,13 +81,12 @@ def range_fault(
 def _is_as_predicted(probe: Probe, hypothesis: Hypothesis) -> bool:
     """Whether a cut is wrong in the way that this loss of range would make it, and not in some other way."""
     assert probe.comparison is not None
-    saturate = isinstance(hypothesis.hook, Narrowing) and hypothesis.hook.saturate
-    return _distance_from_narrowed(probe, saturate) < distance(probe.comparison.expected, probe.actual) / 2
+    return _distance_from_narrowed(probe, hypothesis.saturates) < distance(probe.comparison.expected, probe.actual) / 2
 
 
 def _is_only_clamped(probe: Probe, hypothesis: Hypothesis) -> bool:
     """Whether the harm needs a large weight, such as a mask's, to turn infinite, and the backend has clamped it."""
-    if probe.comparison is None or not isinstance(hypothesis.hook, Narrowing) or hypothesis.hook.saturate:
+    if probe.comparison is None or not isinstance(hypothesis.hook, Narrowing) or hypothesis.saturates:
         return False
     return _distance_from_narrowed(probe, saturate=True) < _distance_from_narrowed(probe, saturate=False) / 2
 

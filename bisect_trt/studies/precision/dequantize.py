@@ -81,12 +81,15 @@ class Dequantizer(abc.ABC):
         ranked = search.rank(items)
         search.extend([], ranked)
         best = search.best or frozenset()
-        # Each trial draws such a score anew, so pruning would keep whichever set was lucky on these samples.
-        groups = [] if simulation.is_estimate else [[name] for name in reversed(ranked) if name in best]
-        removed = search.prune(best, groups)
+        if simulation.is_estimate:
+            # Each trial draws such a score anew, so pruning would keep whichever set was lucky on these samples.
+            removed, minimal = best, len(best) < 2
+        else:
+            removed = search.prune(best, ([name] for name in reversed(ranked) if name in best))
+            minimal = search.minimal
         for name in removed:
             search.harm_of([name])
-        return self._removal(removed, search.minimal and (len(removed) < 2 or not simulation.is_estimate))
+        return self._removal(removed, minimal)
 
     def so_far(self) -> Removal | None:
         """The best that a stopped search had found."""
